@@ -11,7 +11,7 @@ mod steady;
 mod subject;
 mod workload;
 
-pub use request::{Figures, Request, Work};
+pub use request::{Figures, Request, Work, rate};
 pub use runner::run;
 pub use subject::Subject;
 pub use workload::{Draft, Keys, QUEUES, TAG, TOPIC, UNIT_OVERHEAD, Workload};

@@ -39,10 +39,32 @@ pub enum Work {
     Scan,
     /// Look up random keys that are there
     Hit,
+    /// The same, many keys in one call
+    ManyHits,
     /// Look up random keys that are not there
     Miss,
-    /// Append messages that share one key, then ask for it at an early time
-    HotKey,
+    /// Append messages that share one key, a millisecond apart
+    HotLoad,
+    /// Ask for that key's newest message
+    HotNewest,
+    /// Ask for that key at early times
+    HotEarly,
+    /// Sync after every message and checkpoint after every fifth, as a store does at one message a second
+    Trickle,
+    /// Give each of a crowd of topics a message
+    TopicsLoad,
+    /// Among those topics, append one message and time a checkpoint
+    Checkpoint,
+    /// Among those topics, time deleting one, while another is appended to
+    DeleteTopic,
+    /// Time the commits of one reader of a crowd of queues
+    CommitQueues,
+    /// Time the commits of a crowd of groups
+    CommitGroups,
+    /// Append while a crowd of readers waits on other queues
+    Awaited,
+    /// Time a follower beside a busy writer, then count how often it wakes beside an idle one
+    Follow,
 }
 
 impl fmt::Display for Work {
@@ -75,6 +97,9 @@ pub struct Request {
     /// How many queues the messages are spread over
     #[arg(long, default_value_t = QUEUES, value_parser = clap::value_parser!(u32).range(1..))]
     pub queues: u32,
+    /// How many topics, queues, groups or readers a crowd has
+    #[arg(long, default_value_t = 1_000, value_parser = clap::value_parser!(u32).range(1..))]
+    pub crowd: u32,
     /// How many keys to look up
     #[arg(long, default_value_t = 2_000_000)]
     pub lookups: u64,
@@ -90,6 +115,9 @@ pub struct Request {
     /// Entries in each index file of a new store
     #[arg(long)]
     pub index_entries: Option<u32>,
+    /// Slots in each index file of a new store
+    #[arg(long)]
+    pub index_slots: Option<u32>,
     /// Turn off syncs and checkpoints on a timer
     #[arg(long)]
     pub no_timed_syncs: bool,
@@ -120,7 +148,7 @@ impl Request {
 }
 
 /// The figures of `operations` done since `started`.
-pub(crate) fn rate(operations: u64, started: Instant) -> Figures {
+pub fn rate(operations: u64, started: Instant) -> Figures {
     let (operations, seconds) = (operations as f64, started.elapsed().as_secs_f64());
     [("operations", operations), ("seconds", seconds), ("per_second", operations / seconds)]
         .map(|(name, value)| (name.to_owned(), value))

@@ -28,9 +28,20 @@ pub fn run<S: Subject>(arguments: Vec<OsString>) -> Result<()> {
     let first = requests.next().context("no request was given: see --help")??;
     let mut runner = Runner::<S>::open(&first)?;
     for request in std::iter::once(Ok(first)).chain(requests) {
-        println!("{}", serde_json::to_string(&runner.measure(&request?)?)?);
+        let before = disk_traffic();
+        let mut figures = runner.measure(&request?)?;
+        figures.extend(disk_traffic().into_iter().zip(before).map(|((name, now), (_, then))| (name, now - then)));
+        println!("{}", serde_json::to_string(&figures)?);
     }
     runner.store.close()
+}
+
+/// What Linux has read from disk for this process, and how much of the page cache the process has made dirty.
+fn disk_traffic() -> Figures {
+    let text = std::fs::read_to_string("/proc/self/io").unwrap_or_default();
+    let counts = text.lines().filter_map(|line| line.split_once(": "));
+    let wanted = counts.filter(|(name, _)| ["read_bytes", "write_bytes"].contains(name));
+    wanted.filter_map(|(name, count)| Some((name.to_owned(), count.parse().ok()?))).collect()
 }
 
 struct Runner<S> {
@@ -77,7 +88,8 @@ impl<S: Subject> Runner<S> {
             Work::Scan => reads::scan(store, request),
             Work::Hit => reads::look_up(store, request, true, &mut self.random),
             Work::Miss => reads::look_up(store, request, false, &mut self.random),
-            Work::HotKey => store.hot_key(request),
+            Work::ManyHits => reads::look_up_many(store, request, &mut self.random),
+            _ => store.measure_own(request),
         }
     }
 }

@@ -62,9 +62,14 @@ pub trait Subject: Sized + Sync {
         bail!("this store has no keys")
     }
 
-    /// Measures [`Work::HotKey`](crate::Work::HotKey).
-    fn hot_key(&self, _request: &Request) -> Result<Figures> {
-        bail!("this store has no lookup by time")
+    /// Like [`Subject::find`], for several keys in one call. Returns how many have a message.
+    fn find_many<'a>(&self, _keys: impl Iterator<Item = &'a str>) -> Result<usize> {
+        bail!("this store looks up one key at a time")
+    }
+
+    /// Measures a kind of work that is not compared between stores.
+    fn measure_own(&self, request: &Request) -> Result<Figures> {
+        bail!("this store is not measured on {}", request.work)
     }
 
     /// How many messages opening had to recover.

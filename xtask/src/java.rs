@@ -1,4 +1,4 @@
-//! Compiles our Java drivers against RocketMQ's official jars, and runs them confined to this machine's loopback.
+//! Compiles our Java drivers against official jars, and runs them confined to this machine's loopback.
 
 use std::ffi::OsString;
 use std::fs;
@@ -28,15 +28,26 @@ impl Release {
 pub const ROCKETMQ_4: Release = Release { version: "4.9.8", server_version: "4.9.7" };
 pub const ROCKETMQ_5: Release = Release { version: "5.5.0", server_version: "5.5.0" };
 
+pub const CHRONICLE_VERSION: &str = "2026.4";
+
 const OLDEST_JDK: &str = "17";
 const CLASSPATH_GOAL: &str = "org.apache.maven.plugins:maven-dependency-plugin:3.6.1:build-classpath";
 
 /// For a JVM that does not live long enough to gain from a better compiler or collector.
 pub const SHORT_LIVED: [&str; 2] = ["-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1"];
 
-/// The JDK's packages that RocketMQ or `Launcher.java` reach into.
-const OPENED_PACKAGES: [&str; 6] =
-    ["java.lang", "java.net", "java.nio", "jdk.internal.misc", "jdk.internal.ref", "sun.nio.ch"];
+/// The JDK's packages that RocketMQ, Chronicle Queue or `Launcher.java` reach into.
+const OPENED_PACKAGES: [&str; 9] = [
+    "java.io",
+    "java.lang",
+    "java.lang.reflect",
+    "java.net",
+    "java.nio",
+    "java.util",
+    "jdk.internal.misc",
+    "jdk.internal.ref",
+    "sun.nio.ch",
+];
 
 /// Java classes of ours, compiled against one release.
 #[derive(Clone)]
@@ -45,16 +56,24 @@ pub struct Driver {
 }
 
 impl Driver {
-    /// Fetches the release's jars, and compiles every file in `xtask/java/<name>` against them.
-    pub fn build(name: &str, release: Release) -> Result<Self> {
+    /// Fetches a release of RocketMQ, and compiles every file in these folders of `xtask/java` against it.
+    pub fn build(folders: &[&str], release: Release) -> Result<Self> {
+        Self::compile(folders, "pom.xml", release)
+    }
+
+    /// Like [`Driver::build`], for Chronicle Queue.
+    pub fn build_for_chronicle(folders: &[&str]) -> Result<Self> {
+        Self::compile(folders, "chronicle-pom.xml", Release { version: CHRONICLE_VERSION, server_version: "none" })
+    }
+
+    fn compile(folders: &[&str], pom: &str, release: Release) -> Result<Self> {
         require(jdk_tool("javac"), &format!("a JDK, {OLDEST_JDK} or later (Debian: default-jdk-headless)"))?;
 
         let sources = workspace::root().join("xtask/java");
-        let built = workspace::target_dir().join("java").join(format!("{name}-{}", release.version));
+        let built = workspace::target_dir().join("java").join(format!("{}-{}", folders[0], release.version));
         fs::create_dir_all(&built)?;
         let classes = built.join("classes");
-        let jars =
-            resolve_jars(release, &sources.join("pom.xml"), &built.join(format!("jars-{}", release.server_version)))?;
+        let jars = resolve_jars(release, &sources.join(pom), &built.join(format!("jars-{}", release.server_version)))?;
         let mut classpath = classes.clone().into_os_string();
         classpath.push(format!(":{jars}"));
 
@@ -64,7 +83,7 @@ impl Driver {
         let mut javac = jdk_tool("javac");
         javac.args(SHORT_LIVED.map(|option| format!("-J{option}")));
         javac.args(["--release", OLDEST_JDK, "-encoding", "UTF-8", "-proc:none", "-cp", &jars]);
-        for directory in ["launcher", name] {
+        for directory in folders.iter().chain(&["launcher"]) {
             for file in fs::read_dir(sources.join(directory))? {
                 javac.arg(file?.path());
             }
@@ -124,7 +143,7 @@ fn resolve_jars(release: Release, pom: &Path, list: &Path) -> Result<String> {
     maven.arg(format!("-Dmdep.outputFile={}", list.display()));
     let output = maven.output()?;
     let complaint = String::from_utf8_lossy(&output.stdout);
-    ensure!(output.status.success(), "Maven cannot fetch RocketMQ {}:\n{complaint}", release.version);
+    ensure!(output.status.success(), "Maven cannot fetch {} of {}:\n{complaint}", release.version, pom.display());
     Ok(fs::read_to_string(list)?)
 }
 
@@ -136,6 +155,6 @@ fn jdk_tool(name: &str) -> Command {
 
 fn require(mut tool: Command, what: &str) -> Result<()> {
     let works = tool.arg("--version").output().is_ok_and(|output| output.status.success());
-    ensure!(works, "this task runs real RocketMQ and needs {what}: {tool:?} does not run");
+    ensure!(works, "this task runs Java programs and needs {what}: {tool:?} does not run");
     Ok(())
 }

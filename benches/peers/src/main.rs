@@ -2,10 +2,12 @@
 
 mod bare_write;
 mod commitlog;
+mod empty_loop;
 mod fjall;
 mod okaywal;
 mod raft_engine;
 mod record;
+mod walrus;
 
 use anyhow::{Result, bail};
 use mqsilo_benches::run;
@@ -15,9 +17,13 @@ fn main() -> Result<()> {
     match arguments.first().and_then(|name| name.to_str()) {
         Some("bare-write") => run::<bare_write::BareWrite>(arguments),
         Some("commitlog") => run::<commitlog::Commitlog>(arguments),
+        Some("empty-loop") => run::<empty_loop::EmptyLoop>(arguments),
         Some("fjall") => run::<fjall::Fjall>(arguments),
         Some("okaywal") => run::<okaywal::Okaywal>(arguments),
         Some("raft-engine") => run::<raft_engine::RaftEngine>(arguments),
-        _ => bail!("the first argument is one of bare-write, commitlog, fjall, okaywal and raft-engine"),
+        Some("walrus-rust") => run::<walrus::Walrus>(arguments),
+        _ => {
+            bail!("the first argument is bare-write, commitlog, empty-loop, fjall, okaywal, raft-engine or walrus-rust")
+        }
     }
 }

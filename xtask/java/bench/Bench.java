@@ -1,5 +1,4 @@
 import com.alibaba.fastjson.JSON;
-import com.alibaba.fastjson.JSONObject;
 import java.io.BufferedReader;
 import java.io.InputStreamReader;
 import java.io.OutputStream;
@@ -11,12 +10,19 @@ import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
 import java.util.SplittableRandom;
+import java.util.Timer;
+import java.util.TimerTask;
 import java.util.concurrent.FutureTask;
+import java.util.concurrent.atomic.LongAccumulator;
 
-/** The loops of `benches/src` for RocketMQ: a request on each line of input, and its figures on a line of output. */
-public final class Bench {
+/** The loops of `benches/src` for Java stores: a request on each line of input, and its figures on a line of output. */
+final class Bench {
     private static final int APPENDS_PER_CLOCK_READING = 256;
     private static final int LOOKUPS_PER_CLOCK_READING = 64;
+    private static final int LIMITS_UNTIMED = 2;
+    private static final int LIMITS_TIMED = 10;
+    private static final int USUAL_UNIT_OVERHEAD = 146;
+    private static final int SAMPLE_MILLIS = 50;
     private static final Map<String, Double> PERCENTILES =
         Map.of("p50_us", 0.5, "p99_us", 0.99, "p99_9_us", 0.999, "p99_99_us", 0.9999, "max_us", 1.0);
 
@@ -24,38 +30,23 @@ public final class Bench {
     private final SplittableRandom random = new SplittableRandom(1);
     private long nextMessage;
 
-    private record Request(long messages, byte[] body, int writers, int queues, long lookups, Long millis, long rate) {
-        Request(JSONObject json) {
-            this(
-                json.getLongValue("messages"),
-                "x".repeat(json.getIntValue("body_bytes")).getBytes(StandardCharsets.US_ASCII),
-                json.getIntValue("writers"),
-                json.getIntValue("queues"),
-                json.getLongValue("lookups"),
-                json.getLong("millis"),
-                json.getLongValue("rate"));
-        }
-
-        boolean timeIsUp(long started) {
-            return millis != null && System.nanoTime() - started >= millis * 1_000_000;
-        }
+    interface Opener {
+        Subject open(Request first) throws Exception;
     }
 
     /** The first request opens the store. */
-    public static void main(String[] args) throws Exception {
+    static void serve(Opener opener) throws Exception {
         PrintStream answers = System.out;
         // RocketMQ logs to standard output.
         System.setOut(new PrintStream(OutputStream.nullOutputStream()));
         BufferedReader requests = new BufferedReader(new InputStreamReader(System.in, StandardCharsets.UTF_8));
         Bench bench = null;
         for (String line; (line = requests.readLine()) != null; ) {
-            JSONObject json = JSON.parseObject(line);
-            String work = json.getString("work");
+            Request request = new Request(JSON.parseObject(line));
             if (bench == null) {
-                boolean durable = work.equals("durable");
-                bench = new Bench(new Subject(json.getString("dir"), durable, json.getInteger("index_entries")));
+                bench = new Bench(opener.open(request));
             }
-            Map<String, Double> figures = bench.measure(work, new Request(json));
+            Map<String, Double> figures = bench.measure(request);
             bench.store.sync();
             answers.println(JSON.toJSONString(figures));
             answers.flush();
@@ -66,58 +57,89 @@ public final class Bench {
         this.store = store;
     }
 
-    private Map<String, Double> measure(String work, Request request) throws Exception {
-        return switch (work) {
-            case "append", "load" -> flood(request, APPENDS_PER_CLOCK_READING);
-            case "durable" -> flood(request, 1);
+    private Map<String, Double> measure(Request request) throws Exception {
+        return switch (request.work()) {
+            case "append", "load" -> flood(request, request.messages(), APPENDS_PER_CLOCK_READING);
+            case "steady" -> steady(request);
+            case "durable" -> flood(request, request.messages(), 1);
             case "paced" -> paced(request);
             case "read" -> read(request);
             case "hit" -> lookUp(request, true);
             case "miss" -> lookUp(request, false);
-            default -> throw new IllegalArgumentException("RocketMQ is not measured on " + work);
+            default -> throw new IllegalArgumentException("no Java store is measured on " + request.work());
         };
     }
 
-    private Map<String, Double> flood(Request request, int perClockReading) throws Exception {
+    /** The first writer is this thread, since a Chronicle appender stays with the thread that made it. */
+    private Map<String, Double> flood(Request request, long messages, int perClockReading) throws Exception {
         long first = nextMessage;
         long started = System.nanoTime();
-        List<FutureTask<Long>> writers = new ArrayList<>();
-        for (int writer = 0; writer < request.writers; writer++) {
-            long from = first + writer;
-            FutureTask<Long> task = new FutureTask<>(() -> {
-                long appended = 0;
-                for (long number = from; number < first + request.messages; number += request.writers) {
-                    store.append(number, request.queues, request.body);
-                    if (++appended % perClockReading == 0 && request.timeIsUp(started)) {
-                        break;
-                    }
-                }
-                return appended;
-            });
-            new Thread(task).start();
-            writers.add(task);
+        List<FutureTask<Written>> writers = new ArrayList<>();
+        for (int writer = 0; writer < request.writers(); writer++) {
+            long from = first + (long) writer * request.batch();
+            writers.add(new FutureTask<>(() -> write(request, from, first + messages, perClockReading, started)));
         }
+        writers.stream().skip(1).forEach(writer -> new Thread(writer).start());
+        writers.get(0).run();
         long appended = 0;
-        for (FutureTask<Long> writer : writers) {
-            appended += writer.get();
+        for (FutureTask<Written> writer : writers) {
+            appended += writer.get().count;
         }
-        store.awaitDispatch();
-        long last = first + (writers.get(0).get() - 1) * request.writers;
-        check(store.find(Subject.key(last)), "the last message is not found");
+        store.awaitReadable(writers.get(0).get().last);
         nextMessage += appended;
         return rate(appended, started);
     }
 
+    private record Written(long count, long last) {}
+
+    private Written write(Request request, long from, long end, int perClockReading, long started) {
+        int batch = request.batch();
+        long appended = 0;
+        long last = from;
+        int untilClockReading = perClockReading;
+        for (long number = from; number < end; number += (long) request.writers() * batch) {
+            int count = (int) Math.min(batch, end - number);
+            if (batch == 1) {
+                store.append(number, request.queues(), request.body());
+            } else {
+                store.appendBatch(number, count, (int) (number / batch % request.queues()), request.body());
+            }
+            appended += count;
+            last = number + count - 1;
+            if (--untilClockReading == 0) {
+                if (request.timeIsUp(started)) {
+                    break;
+                }
+                untilClockReading = perClockReading;
+            }
+        }
+        return new Written(appended, last);
+    }
+
+    private Map<String, Double> steady(Request request) throws Exception {
+        long unitBytes = USUAL_UNIT_OVERHEAD + request.body().length;
+        long messagesKept = (request.keepBytes() + unitBytes - 1) / unitBytes;
+        if (nextMessage == 0) {
+            flood(request, LIMITS_UNTIMED * messagesKept, APPENDS_PER_CLOCK_READING);
+        }
+        LongAccumulator most = new LongAccumulator(Math::max, store.logBytes());
+        Timer sampler = every(SAMPLE_MILLIS, () -> most.accumulate(store.logBytes()));
+        Map<String, Double> figures = flood(request, LIMITS_TIMED * messagesKept, APPENDS_PER_CLOCK_READING);
+        sampler.cancel();
+        figures.put("most_log_bytes", most.doubleValue());
+        return figures;
+    }
+
     private Map<String, Double> paced(Request request) throws Exception {
-        long[] latencies = new long[(int) request.messages];
+        long[] latencies = new long[(int) request.messages()];
         long started = System.nanoTime();
         for (int sent = 0; sent < latencies.length; sent++) {
-            long due = started + sent * 1_000_000_000L / request.rate;
+            long due = started + sent * 1_000_000_000L / request.rate();
             while (System.nanoTime() < due) {}
-            store.append(nextMessage++, request.queues, request.body);
+            store.append(nextMessage++, request.queues(), request.body());
             latencies[sent] = System.nanoTime() - due;
         }
-        Map<String, Double> figures = rate(request.messages, started);
+        Map<String, Double> figures = rate(request.messages(), started);
         Arrays.sort(latencies);
         PERCENTILES.forEach(
             (name, share) -> figures.put(name, latencies[(int) Math.ceil(latencies.length * share) - 1] / 1e3));
@@ -128,22 +150,19 @@ public final class Bench {
         long started = System.nanoTime();
         long read = 0;
         do {
-            long bodyBytes = 0;
-            for (int queue = 0; queue < request.queues; queue++) {
-                bodyBytes += store.read(queue);
-            }
-            check(bodyBytes == request.messages * request.body.length, "the queues do not hold what was stored");
-            read += request.messages;
-        } while (request.millis != null && !request.timeIsUp(started));
+            long bodyBytes = store.read(request.queues());
+            check(bodyBytes == request.messages() * request.body().length, "the queues hold something else");
+            read += request.messages();
+        } while (request.millis() != null && !request.timeIsUp(started));
         return rate(read, started);
     }
 
     private Map<String, Double> lookUp(Request request, boolean present) {
-        long first = present ? 0 : request.messages;
+        long first = present ? 0 : request.messages();
         long started = System.nanoTime();
         long done = 0;
-        while (done < request.lookups) {
-            check(store.find(Subject.key(first + random.nextLong(request.messages))) == present, "a lookup is wrong");
+        while (done < request.lookups()) {
+            check(store.find(first + random.nextLong(request.messages())) == present, "a lookup is wrong");
             if (++done % LOOKUPS_PER_CLOCK_READING == 0 && request.timeIsUp(started)) {
                 break;
             }
@@ -154,6 +173,18 @@ public final class Bench {
     private static Map<String, Double> rate(double operations, long started) {
         double seconds = (System.nanoTime() - started) / 1e9;
         return new HashMap<>(Map.of("operations", operations, "seconds", seconds, "per_second", operations / seconds));
+    }
+
+    /** Repeats `work` on a thread of its own, until the timer is cancelled. */
+    static Timer every(long millis, Runnable work) {
+        Timer timer = new Timer(true);
+        timer.schedule(new TimerTask() {
+            @Override
+            public void run() {
+                work.run();
+            }
+        }, millis, millis);
+        return timer;
     }
 
     static void check(boolean holds, String otherwise) {

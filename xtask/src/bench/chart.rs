@@ -27,7 +27,10 @@ pub struct Panel {
 
 impl Panel {
     pub fn new<C: Copy + PartialEq + Display>(title: impl Into<String>, samples: &Samples<C>, cases: &[C]) -> Self {
-        let mut bars: Vec<_> = cases.iter().map(|&case| samples.rate(case)).collect();
+        Self::of(title, cases.iter().map(|&case| samples.rate(case)).collect())
+    }
+
+    pub fn of(title: impl Into<String>, mut bars: Vec<Series>) -> Self {
         bars.sort_by(|a, b| b.median().total_cmp(&a.median()));
         Self { title: title.into(), bars }
     }

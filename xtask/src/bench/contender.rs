@@ -14,6 +14,7 @@ pub enum Contender {
     Mqsilo,
     Rocketmq4,
     Rocketmq5,
+    Chronicle,
     /// One that `benches/peers` knows by this name.
     Peer(&'static str),
 }
@@ -21,9 +22,17 @@ pub enum Contender {
 pub const ROCKETMQ: [Contender; 2] = [Contender::Rocketmq4, Contender::Rocketmq5];
 pub const BARE_WRITE: Contender = Contender::Peer("bare-write");
 pub const COMMITLOG: Contender = Contender::Peer("commitlog");
+pub const EMPTY_LOOP: Contender = Contender::Peer("empty-loop");
 pub const FJALL: Contender = Contender::Peer("fjall");
 pub const OKAYWAL: Contender = Contender::Peer("okaywal");
 pub const RAFT_ENGINE: Contender = Contender::Peer("raft-engine");
+pub const WALRUS: Contender = Contender::Peer("walrus-rust");
+
+impl Contender {
+    pub fn is_java(self) -> bool {
+        matches!(self, Self::Rocketmq4 | Self::Rocketmq5 | Self::Chronicle)
+    }
+}
 
 impl fmt::Display for Contender {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -31,6 +40,7 @@ impl fmt::Display for Contender {
             Self::Mqsilo => f.write_str("mqsilo"),
             Self::Rocketmq4 => write!(f, "RocketMQ {}", ROCKETMQ_4.version),
             Self::Rocketmq5 => write!(f, "RocketMQ {}", ROCKETMQ_5.version),
+            Self::Chronicle => f.write_str("Chronicle Queue"),
             Self::Peer(name) => f.write_str(name),
         }
     }

@@ -42,12 +42,12 @@ pub struct Args {
     /// Put the results into docs/performance.md, and draw its chart
     #[arg(long)]
     write: bool,
-    /// Check instructions, allocations and system calls per message against their budgets
+    /// Count what each operation costs, and compare that with the base commit
     #[arg(long, conflicts_with_all = ["write", "no_run", "rounds"])]
     gate: bool,
-    /// Take the gate's counts as the new budgets
-    #[arg(long, requires = "gate")]
-    record: bool,
+    /// The commit that the gate compares with [default: gate-base in Cargo.toml]
+    #[arg(long, value_name = "REVISION", requires = "gate")]
+    base: Option<String>,
 }
 
 pub fn run(args: &Args) -> Result<()> {
@@ -55,7 +55,7 @@ pub fn run(args: &Args) -> Result<()> {
     ensure!(args.scale > 0.0 && args.scale <= 1.0, "--scale is above 0 and at most 1");
     let rig = || Rig::new(args.rounds, args.scale, args.bare_loop.as_deref());
     if args.gate {
-        return gate::run(&rig()?, args.record);
+        return gate::run(&rig()?, args.base.as_deref());
     }
 
     let mut results = Results::load(args.scale)?;

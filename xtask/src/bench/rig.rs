@@ -15,7 +15,16 @@ use super::samples::Samples;
 use crate::java::{self, Driver};
 use crate::workspace;
 
+/// Selects the program that measures mqsilo.
+pub const MEASURE: [&str; 4] = ["--package", "mqsilo-benches", "--bin", "measure"];
 const JVM_OPTIONS: [&str; 3] = ["-Xms2g", "-Xmx2g", "-XX:+AlwaysPreTouch"];
+/// The last three turn off checks that are meant for development, and a notice about logging.
+const CHRONICLE_OPTIONS: [&str; 4] = [
+    "-Dchronicle.analytics.disable=true",
+    "-Ddisable.single.threaded.check=true",
+    "-Djvm.resource.tracing=false",
+    "-Dslf4j.internal.verbosity=ERROR",
+];
 
 /// Builds each program when it is first needed, and removes every store when it is dropped.
 pub struct Rig {
@@ -29,6 +38,7 @@ pub struct Rig {
     peers: OnceCell<PathBuf>,
     rocketmq_4: OnceCell<Driver>,
     rocketmq_5: OnceCell<Driver>,
+    chronicle: OnceCell<Driver>,
 }
 
 impl Rig {
@@ -53,6 +63,7 @@ impl Rig {
             peers: OnceCell::new(),
             rocketmq_4: OnceCell::new(),
             rocketmq_5: OnceCell::new(),
+            chronicle: OnceCell::new(),
         };
         rig.clear()?;
         Ok(rig)
@@ -100,13 +111,21 @@ impl Rig {
 
     pub fn start(&self, contender: Contender) -> Result<Session> {
         let rocketmq = |driver: &OnceCell<Driver>, release| {
-            let driver = once(driver, || Driver::build("bench", release))?;
-            driver.command(&self.path("java-home"), &JVM_OPTIONS, "Bench")
+            let driver = once(driver, || Driver::build(&["bench-rocketmq", "bench"], release))?;
+            driver.command(&self.path("java-home"), &JVM_OPTIONS, "RocketMq")
         };
         let command = match contender {
             Contender::Mqsilo => Command::new(self.measure()?),
             Contender::Rocketmq4 => rocketmq(&self.rocketmq_4, java::ROCKETMQ_4)?,
             Contender::Rocketmq5 => rocketmq(&self.rocketmq_5, java::ROCKETMQ_5)?,
+            Contender::Chronicle => {
+                let driver = once(&self.chronicle, || Driver::build_for_chronicle(&["bench-chronicle", "bench"]))?;
+                driver.command(
+                    &self.path("java-home"),
+                    &[&JVM_OPTIONS[..], &CHRONICLE_OPTIONS].concat(),
+                    "Chronicle",
+                )?
+            }
             Contender::Peer(name) => {
                 let mut command = Command::new(once(&self.peers, || build_outside("peers", &[]))?);
                 command.arg(name);
@@ -118,16 +137,14 @@ impl Rig {
 
     /// Runs one request in a process of mqsilo's own, from opening the store to closing it.
     pub fn run_ours(&self, request: &Request) -> Result<Figures> {
-        self.run_ours_under(&[], request)
+        self.run(Command::new(self.measure()?), request)
     }
 
-    /// Like [`Rig::run_ours`], inside the program and arguments of `tool`.
-    pub fn run_ours_under(&self, tool: &[&str], request: &Request) -> Result<Figures> {
-        let mut words = tool.iter().map(Path::new).chain([self.measure()?]);
-        let mut command = Command::new(words.next().context("no program")?);
+    /// Like [`Rig::run_ours`], with a command that ends in some build of `measure`.
+    pub fn run(&self, mut command: Command, request: &Request) -> Result<Figures> {
         let input = self.path("request.json");
         fs::write(&input, serde_json::to_vec(request)?)?;
-        let (mut figures, output) = process::watch(command.args(words).stdin(File::open(input)?))?;
+        let (mut figures, output) = process::watch(command.stdin(File::open(input)?))?;
         figures.append(&mut serde_json::from_slice(&output)?);
         Ok(figures)
     }
@@ -147,9 +164,9 @@ impl Rig {
         Ok(command)
     }
 
-    fn measure(&self) -> Result<&Path> {
+    pub fn measure(&self) -> Result<&Path> {
         let build = || {
-            workspace::run(release_build().args(["--package", "mqsilo-benches", "--bin", "measure"]))?;
+            workspace::run(release_build().args(MEASURE))?;
             Ok(workspace::target_dir().join("release/measure"))
         };
         Ok(once(&self.measure, build)?)
@@ -171,7 +188,7 @@ fn once<T>(cell: &OnceCell<T>, make: impl FnOnce() -> Result<T>) -> Result<&T> {
     }
 }
 
-fn release_build() -> Command {
+pub fn release_build() -> Command {
     let mut cargo = workspace::cargo();
     cargo.args(["build", "--release", "--quiet", "--locked"]);
     cargo

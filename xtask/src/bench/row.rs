@@ -1,4 +1,4 @@
-//! A figure of ours, what it is compared with, and whether it meets its target.
+//! A figure of ours, and what it is compared with.
 
 use serde::{Deserialize, Serialize};
 
@@ -28,63 +28,25 @@ impl Unit {
     }
 }
 
-#[derive(Clone, Copy, Deserialize, Serialize)]
-pub enum Target {
-    /// Our figure itself.
-    AtLeast(f64),
-    Under(f64),
-    /// Our figure over the one it is compared with.
-    TimesAtLeast(f64),
-    TimesAtMost(f64),
-    Ahead,
-}
-
 #[derive(Deserialize, Serialize)]
 pub struct Row {
     pub work: String,
     pub unit: Unit,
     pub ours: Series,
     pub other: Option<Series>,
-    target: Option<Target>,
 }
 
 impl Row {
     pub fn new(work: impl Into<String>, unit: Unit, ours: Series) -> Self {
-        Self { work: work.into(), unit, ours, other: None, target: None }
+        Self { work: work.into(), unit, ours, other: None }
     }
 
     pub fn against(self, other: Series) -> Self {
         Self { other: Some(other), ..self }
     }
 
-    pub fn target(self, target: impl Into<Option<Target>>) -> Self {
-        Self { target: target.into(), ..self }
-    }
-
     pub fn ratios(&self) -> Option<Series> {
         Some(self.ours.over(self.other.as_ref()?))
-    }
-
-    /// Judged by the median of the rounds.
-    pub fn is_met(&self) -> Option<bool> {
-        let ratio = || Some(self.ratios()?.median());
-        Some(match self.target? {
-            Target::AtLeast(least) => self.ours.median() >= least,
-            Target::Under(limit) => self.ours.median() < limit,
-            Target::TimesAtLeast(least) => ratio()? >= least,
-            Target::TimesAtMost(most) => ratio()? <= most,
-            Target::Ahead => ratio()? > 1.0,
-        })
-    }
-
-    pub fn target_text(&self) -> Option<String> {
-        Some(match self.target? {
-            Target::AtLeast(least) => format!("≥ {}", self.unit.show(least)),
-            Target::Under(limit) => format!("< {}", self.unit.show(limit)),
-            Target::TimesAtLeast(least) => format!("≥ {least}×"),
-            Target::TimesAtMost(most) => format!("≤ {most}×"),
-            Target::Ahead => "> 1×".to_owned(),
-        })
     }
 }
 
@@ -101,18 +63,6 @@ mod tests {
     fn ratios_pair_the_values_of_one_round() {
         let ratios = row(&[10.0, 40.0, 30.0], &[5.0, 40.0, 10.0]).ratios().unwrap();
         assert_eq!((ratios.lowest(), ratios.median(), ratios.highest()), (1.0, 2.0, 3.0));
-    }
-
-    #[test]
-    fn one_good_round_does_not_meet_a_target() {
-        let is_met = |target| row(&[9.0, 1.0, 2.0], &[2.0; 3]).target(target).is_met();
-        for target in [Target::AtLeast(3.0), Target::Under(2.0), Target::TimesAtLeast(1.1), Target::TimesAtMost(0.9)] {
-            assert_eq!(is_met(target), Some(false));
-        }
-        for target in [Target::AtLeast(2.0), Target::Under(2.1), Target::TimesAtLeast(1.0), Target::TimesAtMost(1.0)] {
-            assert_eq!(is_met(target), Some(true));
-        }
-        assert_eq!(is_met(Target::Ahead), Some(false));
     }
 
     #[test]

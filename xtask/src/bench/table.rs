@@ -5,9 +5,9 @@ use super::results::Results;
 use super::row::{Row, Unit};
 use super::samples::Series;
 
-const HEADINGS: [&str; 6] = ["work", "mqsilo", "compared with", "ratio (range)", "target", "result"];
+const HEADINGS: [&str; 4] = ["work", "mqsilo", "compared with", "ratio (range)"];
 
-fn cells(row: &Row) -> [String; 6] {
+fn cells(row: &Row) -> [String; 4] {
     let spread = |unit: Unit, series: &Series| {
         let [median, lowest, highest] = [series.median(), series.lowest(), series.highest()].map(|v| unit.show(v));
         format!("{median} ({lowest} to {highest})")
@@ -20,8 +20,6 @@ fn cells(row: &Row) -> [String; 6] {
             .map(|other| format!("{}: {}", other.name, row.unit.show(other.median())))
             .unwrap_or_default(),
         row.ratios().map(|ratios| spread(Unit::Times, &ratios)).unwrap_or_default(),
-        row.target_text().unwrap_or_default(),
-        row.is_met().map(|met| if met { "met" } else { "short" }).unwrap_or_default().to_owned(),
     ]
 }
 
@@ -44,10 +42,10 @@ pub fn text(results: &Results, groups: &[Group]) -> String {
 
 /// One table, with each group's name on a row of its own.
 pub fn markdown(results: &Results) -> String {
-    let line = |cells: [String; 6]| format!("| {} |\n", cells.join(" | "));
-    let mut text = line(HEADINGS.map(String::from)) + "|---|--:|---|---|---|---|\n";
+    let line = |cells: [String; 4]| format!("| {} |\n", cells.join(" | "));
+    let mut text = line(HEADINGS.map(String::from)) + "|---|--:|---|---|\n";
     for (group, outcome) in results.outcomes() {
-        text += &format!("| **{group}** | | | | | |\n");
+        text += &format!("| **{group}** | | | |\n");
         text.extend(outcome.rows.iter().map(cells).map(line));
     }
     text

@@ -76,7 +76,7 @@ pub fn run(args: &Args) -> Result<()> {
         if !SCENARIOS.iter().chain(&PRODUCTION_SCENARIOS).any(|scenario| is_chosen(&scenario)) {
             continue;
         }
-        let driver = Driver::build("interop", release)?;
+        let driver = Driver::build(&["interop"], release)?;
         let trial = |&(name, scenario), account| Trial { name, scenario, release, driver: driver.clone(), account };
         plain.extend(SCENARIOS.iter().filter(is_chosen).map(|scenario| trial(scenario, None)));
         production.extend(PRODUCTION_SCENARIOS.iter().filter(is_chosen).map(|scenario| trial(scenario, account)));

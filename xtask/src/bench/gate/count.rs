@@ -1,6 +1,8 @@
 //! Counts what all threads of one run do: instructions and allocations by callgrind, and system calls by strace.
 
 use std::fs;
+use std::path::Path;
+use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use mqsilo_benches::{Request, Work};
@@ -15,11 +17,13 @@ pub struct Totals {
     pub system_calls: u64,
 }
 
-pub fn totals(rig: &Rig, request: &Request) -> Result<Totals> {
+pub fn totals(rig: &Rig, program: &Path, request: &Request) -> Result<Totals> {
     let path = rig.path("report");
     let report_path = path.to_str().context("the gate needs a path in UTF-8")?;
     let report_of = |tool: &[&str]| -> Result<String> {
-        rig.run_ours_under(tool, request)?;
+        let mut command = Command::new(tool[0]);
+        command.args(&tool[1..]).arg(program);
+        rig.run(command, request)?;
         if request.work == Work::Append {
             fs::remove_dir_all(&request.dir)?;
         }

@@ -1,84 +1,108 @@
 //! `cargo xtask bench --gate`: checks that do not depend on how fast or how busy the machine is.
 
-mod budget;
+mod base;
+mod check;
 mod count;
 
-use std::collections::BTreeMap;
-use std::fs;
+use std::path::Path;
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use mqsilo_benches::{Figures, Request, Work};
 
+use super::groups::files;
 use super::process::WALL;
 use super::rig::Rig;
-use crate::workspace;
-use budget::Costs;
+use check::{Check, Cost, Counted};
+use count::Totals;
 
-/// For each processor architecture, the costs of each kind of work.
-type Budgets = BTreeMap<String, BTreeMap<String, Costs>>;
-
-const BUDGETS: &str = "xtask/src/bench/gate/budgets.json";
 const BODY_BYTES: usize = 128;
 /// Two runs differ by this many operations, so whatever both spend on starting and ending cancels out.
 const STEP: u64 = 100_000;
+const HOT_STEP: u64 = 1_000;
+/// So few that most find nothing that an earlier one brought in.
+const DISK_OPERATIONS: u64 = 100;
 
 const YARDSTICK_MESSAGES: u64 = 1_000_000;
 const YARDSTICK_TRIES: usize = 7;
 /// Far below the real ratio. It catches what counts miss, such as waiting or page faults, once that is gross.
 const LEAST_SHARE_OF_BARE_LOOP: f64 = 0.4;
 
-pub fn run(rig: &Rig, record: bool) -> Result<()> {
-    for tool in ["valgrind", "strace"] {
+pub fn run(rig: &Rig, base: Option<&str>) -> Result<()> {
+    for tool in ["valgrind", "strace", "git", "tar"] {
         let runs = Command::new(tool).arg("--version").output().is_ok_and(|output| output.status.success());
         ensure!(runs, "the gate needs {tool} (Debian: {tool})");
     }
-    let (path, architecture) = (workspace::root().join(BUDGETS), std::env::consts::ARCH);
-    let mut budgets: Budgets = serde_json::from_slice(&fs::read(&path)?).context(BUDGETS)?;
-    let measured = measure(rig)?;
-    if record {
-        budgets.insert(architecture.to_owned(), measured.clone());
-        fs::write(&path, serde_json::to_string_pretty(&budgets)? + "\n")?;
-    }
+    let revision = base.map_or_else(base::named, |revision| Ok(revision.to_owned()))?;
+    let theirs = costs(rig, &base::build(&revision)?)?;
+    let ours = costs(rig, rig.measure()?)?;
 
-    let mut failures = 0;
-    for (work, costs) in &measured {
-        let budget = budgets.get(architecture).and_then(|budgets| budgets.get(work));
-        let budget = budget.with_context(|| format!("no budget for {work} on {architecture}: add --record"))?;
-        for check in costs.against(budget) {
-            println!("{work:<12} {check}");
-            failures += usize::from(!check.passes());
-        }
-    }
-    ensure!(failures == 0, "{failures} counts are outside their budgets; if that is meant, add --record and commit");
+    let checks = Vec::from_iter(ours.into_iter().zip(theirs).map(|(cost, base)| Check { cost, base: base.count }));
+    checks.iter().for_each(|check| println!("{check}"));
+    let failures = checks.iter().filter(|check| !check.passes()).count();
+    ensure!(failures == 0, "{failures} counts differ from {revision}; if that is meant, move gate-base in Cargo.toml");
     keep_up_with_bare_loop(rig)
 }
 
-fn measure(rig: &Rig) -> Result<BTreeMap<String, Costs>> {
+/// `program` is a build of `measure`.
+fn costs(rig: &Rig, program: &Path) -> Result<Vec<Cost>> {
+    rig.clear()?;
+    let run = |request: &Request| rig.run(Command::new(program), request);
     // Timed syncs would make the counts depend on how long a run takes.
     let request = |work, store: &str, messages, lookups| Request {
         lookups,
         no_timed_syncs: true,
         ..rig.request(work, store, messages, BODY_BYTES)
     };
-    let (short, long) = (request(Work::Load, "short", STEP, STEP), request(Work::Load, "long", 2 * STEP, 2 * STEP));
-    rig.run_ours(&short)?;
-    rig.run_ours(&long)?;
+    let short = request(Work::Load, "short", STEP, STEP);
+    let long = request(Work::Load, "long", 2 * STEP, 2 * STEP);
+    let hot = |work, lookups| request(work, "hot", STEP, lookups);
+    for load in [&short, &long, &hot(Work::HotLoad, 0)] {
+        run(load)?;
+    }
     let fewer_lookups = Request { lookups: STEP, ..long.clone() };
     let append = |messages| request(Work::Append, "new", messages, 0);
 
-    [
-        ("append", append(STEP), append(2 * STEP)),
-        ("read", short.with(Work::Read), long.with(Work::Read)),
-        ("lookup hit", fewer_lookups.with(Work::Hit), long.with(Work::Hit)),
-        ("lookup miss", fewer_lookups.with(Work::Miss), long.with(Work::Miss)),
-    ]
-    .into_iter()
-    .map(|(work, short, long)| {
-        let (short, long) = (count::totals(rig, &short)?, count::totals(rig, &long)?);
-        Ok((work.to_owned(), Costs::between(&short, &long, STEP)))
-    })
-    .collect()
+    let mut costs = Vec::new();
+    for (work, step, fewer, more) in [
+        ("append", STEP, append(STEP), append(2 * STEP)),
+        ("read", STEP, short.with(Work::Read), long.with(Work::Read)),
+        ("lookup hit", STEP, fewer_lookups.with(Work::Hit), long.with(Work::Hit)),
+        ("lookup miss", STEP, fewer_lookups.with(Work::Miss), long.with(Work::Miss)),
+        ("hot key", HOT_STEP, hot(Work::HotEarly, HOT_STEP), hot(Work::HotEarly, 2 * HOT_STEP)),
+    ] {
+        let fewer = count::totals(rig, program, &fewer)?;
+        let more = count::totals(rig, program, &more)?;
+        let cost = |counted, total: fn(&Totals) -> u64| Cost {
+            work,
+            counted,
+            count: total(&more).saturating_sub(total(&fewer)) as f64 / step as f64,
+        };
+        costs.extend([
+            cost(Counted::Instructions, |totals| totals.instructions),
+            cost(Counted::Allocations, |totals| totals.allocations),
+            cost(Counted::SystemCalls, |totals| totals.system_calls),
+        ]);
+    }
+    for (work, counted, figure, request) in [
+        ("cold lookup", Counted::BytesRead, "read_bytes", Request { lookups: DISK_OPERATIONS, ..long.with(Work::Hit) }),
+        (
+            "trickle",
+            Counted::BytesDirtied,
+            "write_bytes",
+            Request { messages: DISK_OPERATIONS, ..long.with(Work::Trickle) },
+        ),
+    ] {
+        files::evict(&request.dir)?;
+        let count = run(&request)?.get(figure).map_or(0.0, |bytes| bytes / DISK_OPERATIONS as f64);
+        ensure!(
+            count > 0.0,
+            "Linux counts no {figure} under {}, as for a file system in memory",
+            request.dir.display()
+        );
+        costs.push(Cost { work, counted, count });
+    }
+    Ok(costs)
 }
 
 /// Noise can only slow a run, so the best of each side is compared.

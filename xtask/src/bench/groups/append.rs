@@ -7,7 +7,7 @@ use super::BODIES;
 use crate::bench::process::WALL;
 use crate::bench::results::Outcome;
 use crate::bench::rig::Rig;
-use crate::bench::row::{Row, Target, Unit};
+use crate::bench::row::{Row, Unit};
 use crate::bench::samples::RATE;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -34,14 +34,12 @@ pub fn measure(rig: &Rig, outcome: &mut Outcome) -> Result<()> {
         let whole = |case| samples.of(case, WALL).into_rate(request.messages);
         outcome.rows.push(
             Row::new(format!("append, whole process with its sync, {body}"), Unit::PerSecond, whole(Case::Writers(1)))
-                .against(whole(Case::BareLoop).named("bare loop"))
-                .target(Target::TimesAtLeast(1.0)),
+                .against(whole(Case::BareLoop).named("bare loop")),
         );
         let rate = |writers| samples.of(Case::Writers(writers), RATE);
         outcome.rows.extend(SEVERAL.map(|writers| {
             Row::new(format!("append, {writers} writers, {body}"), Unit::PerSecond, rate(writers))
                 .against(rate(1).named("1 writer"))
-                .target(Target::TimesAtLeast(0.8))
         }));
     }
     Ok(())

@@ -1,4 +1,4 @@
-//! Reads and lookups by a new process, with none of the store's pages cached.
+//! Reads and lookups by a new process, with none of the store's pages cached, and what a slow writer makes dirty.
 
 use anyhow::Result;
 use mqsilo_benches::{Request, Work};
@@ -11,6 +11,8 @@ use crate::bench::samples::RATE;
 
 /// So few that most of them find nothing that an earlier one brought in.
 const LOOKUPS: u64 = 200;
+const TRICKLED: u64 = 200;
+const TRICKLED_BYTES: usize = 100;
 const CASES: [(Work, &str); 4] = [
     (Work::Read, "read every queue"),
     (Work::Scan, "scan the log"),
@@ -28,5 +30,15 @@ pub fn measure(rig: &Rig, outcome: &mut Outcome) -> Result<()> {
     for case @ (_, name) in CASES {
         outcome.rows.push(Row::new(format!("{name}, cold, {SMALL}"), Unit::PerSecond, samples.of(case, RATE)));
     }
+    let read = samples.of(CASES[2], "read_bytes").map(|bytes| bytes / LOOKUPS as f64);
+    outcome.rows.push(Row::new(format!("lookup hit, cold, {SMALL}, read from disk"), Unit::Bytes, read));
+
+    let trickle = Request { messages: TRICKLED, body_bytes: TRICKLED_BYTES, ..load.with(Work::Trickle) };
+    let samples = rig.interleave(&[()], |()| {
+        files::evict(&load.dir)?;
+        rig.run_ours(&trickle)
+    })?;
+    let dirtied = samples.of((), "write_bytes").map(|bytes| bytes / TRICKLED as f64);
+    outcome.rows.push(Row::new("a trickle of 100 B messages, made dirty by each", Unit::Bytes, dirtied));
     Ok(())
 }

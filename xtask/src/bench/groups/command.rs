@@ -8,11 +8,11 @@ use std::process::Stdio;
 use anyhow::Result;
 use mqsilo_benches::{Draft, QUEUES, TAG, TOPIC, Work, Workload};
 
-use super::{FLAT, SMALL};
+use super::SMALL;
 use crate::bench::process::{self, HEAP, WALL};
 use crate::bench::results::Outcome;
 use crate::bench::rig::Rig;
-use crate::bench::row::{Row, Target, Unit};
+use crate::bench::row::{Row, Unit};
 
 const SHORT: u64 = 300_000;
 const LONG: u64 = 10 * SHORT;
@@ -40,10 +40,9 @@ pub fn measure(rig: &Rig, outcome: &mut Outcome) -> Result<()> {
     for (name, samples) in [("append", appends), ("dump", dumps)] {
         let rate = samples.of(LONG, WALL).into_rate(rig.scaled(LONG));
         outcome.rows.extend([
-            Row::new(format!("`mqsilo {name}`, {SMALL}"), Unit::PerSecond, rate).target(Target::AtLeast(1e6)),
+            Row::new(format!("`mqsilo {name}`, {SMALL}"), Unit::PerSecond, rate),
             Row::new(format!("`mqsilo {name}`, heap, 3M lines"), Unit::Bytes, samples.of(LONG, HEAP))
-                .against(samples.of(SHORT, HEAP).named("300k lines"))
-                .target(Target::TimesAtMost(FLAT)),
+                .against(samples.of(SHORT, HEAP).named("300k lines")),
         ]);
     }
     Ok(())

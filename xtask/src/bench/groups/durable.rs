@@ -9,12 +9,12 @@ use super::stocked::Stocked;
 use super::{BODIES, Body, SMALL};
 use crate::bench::chart::Panel;
 use crate::bench::contender::Contender::{self, Mqsilo, Rocketmq4, Rocketmq5};
-use crate::bench::contender::{BARE_WRITE, FJALL, OKAYWAL, RAFT_ENGINE};
+use crate::bench::contender::{BARE_WRITE, FJALL, OKAYWAL, RAFT_ENGINE, WALRUS};
 use crate::bench::results::Outcome;
 use crate::bench::rig::Rig;
-use crate::bench::row::{Row, Target, Unit};
+use crate::bench::row::{Row, Unit};
 
-const PEERS: [Contender; 5] = [Rocketmq4, Rocketmq5, OKAYWAL, FJALL, RAFT_ENGINE];
+const PEERS: [Contender; 6] = [Rocketmq4, Rocketmq5, OKAYWAL, FJALL, RAFT_ENGINE, WALRUS];
 const WRITERS: u64 = 64;
 const MILLIS: u64 = 1_000;
 
@@ -22,11 +22,12 @@ const MILLIS: u64 = 1_000;
 enum Case {
     Alone(Contender),
     Crowd(Contender),
+    Tasks(Contender),
 }
 
 impl fmt::Display for Case {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (Self::Alone(contender) | Self::Crowd(contender)) = self;
+        let (Self::Alone(contender) | Self::Crowd(contender) | Self::Tasks(contender)) = self;
         contender.fmt(f)
     }
 }
@@ -39,26 +40,27 @@ pub fn measure(rig: &Rig, outcome: &mut Outcome) -> Result<()> {
     };
     let peers = PEERS.map(Case::Crowd);
     let crowds = [&[Case::Crowd(Mqsilo)][..], &peers].concat();
-    let cases = [&[Case::Alone(BARE_WRITE), Case::Alone(Mqsilo)][..], &crowds].concat();
-    let mut stores = Stocked::warm_rocketmq(rig, &request(SMALL, WRITERS))?;
+    let cases = [&[Case::Alone(BARE_WRITE), Case::Alone(Mqsilo), Case::Tasks(Mqsilo)][..], &crowds].concat();
+    let mut stores = Stocked::warm(rig, &PEERS, &request(SMALL, WRITERS))?;
     for body in BODIES {
         let samples = rig.interleave(&cases, |case| match case {
             Case::Alone(contender) => stores.write(contender, &request(body, 1)),
             Case::Crowd(contender) => stores.write(contender, &request(body, WRITERS)),
+            Case::Tasks(contender) => stores.write(contender, &request(body, WRITERS).with(Work::DurableTasks)),
         })?;
 
         let alone = samples.rate(Case::Alone(Mqsilo));
-        let crowd = || {
-            let work = format!("durable append, {WRITERS} writers, {body}");
-            Row::new(work, Unit::PerSecond, samples.rate(Case::Crowd(Mqsilo)))
-        };
-        outcome.rows.extend([
+        outcome.rows.push(
             Row::new(format!("durable append, 1 writer, {body}"), Unit::PerSecond, alone.clone())
-                .against(samples.rate(Case::Alone(BARE_WRITE)).named("write and fdatasync"))
-                .target(Target::TimesAtLeast(0.9)),
-            crowd().against(samples.fastest(&peers)).target(Target::Ahead),
-            crowd().against(alone.named("1 writer")).target(Target::TimesAtLeast(15.0)),
-        ]);
+                .against(samples.rate(Case::Alone(BARE_WRITE)).named("write and fdatasync")),
+        );
+        for (case, kind) in [(Case::Crowd(Mqsilo), "threads"), (Case::Tasks(Mqsilo), "tasks")] {
+            let row =
+                || Row::new(format!("durable append, {WRITERS} {kind}, {body}"), Unit::PerSecond, samples.rate(case));
+            outcome
+                .rows
+                .extend([row().against(samples.fastest(&peers)), row().against(alone.clone().named("1 writer"))]);
+        }
         if body == SMALL {
             outcome.panels.push(Panel::new(format!("Durable append, {WRITERS} writers, {body}"), &samples, &crowds));
         }

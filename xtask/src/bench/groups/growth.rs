@@ -3,16 +3,14 @@
 use anyhow::Result;
 use mqsilo_benches::{Figures, Request, Work};
 
-use super::{FEW, FLAT, MANY, SMALL};
+use super::{FEW, MANY, SMALL};
 use crate::bench::contender::Contender::Mqsilo;
 use crate::bench::process::HEAP;
 use crate::bench::results::Outcome;
 use crate::bench::rig::Rig;
-use crate::bench::row::{Row, Target, Unit};
+use crate::bench::row::{Row, Unit};
 use crate::bench::samples::RATE;
 
-const HEAP_LIMIT_BYTES: f64 = 32e6;
-const OPEN_LIMIT_SECONDS: f64 = 0.020;
 const LOOKUPS: u64 = 1_000_000;
 const PAST_AN_INDEX_FILE: u64 = 21_000_000;
 
@@ -27,15 +25,13 @@ pub fn measure(rig: &Rig, outcome: &mut Outcome) -> Result<()> {
             .against(samples.of(FEW, figure).named("1M messages"))
     };
     for cost in ["append", "read", "lookup"] {
-        outcome.rows.push(compare(&format!("each {cost}"), Unit::Seconds, cost).target(Target::TimesAtMost(FLAT)));
+        outcome.rows.push(compare(&format!("each {cost}"), Unit::Seconds, cost));
     }
     outcome.rows.extend([
-        compare("heap, 16 queues", Unit::Bytes, HEAP).target(Target::Under(HEAP_LIMIT_BYTES)),
-        Row::new("heap, 16 queues, across an index roll", Unit::Bytes, rolled.of(PAST_AN_INDEX_FILE, HEAP))
-            .target(Target::Under(HEAP_LIMIT_BYTES)),
-        compare("open and first append", Unit::Seconds, "reopen").target(Target::Under(OPEN_LIMIT_SECONDS)),
-        Row::new("open and first append, new store", Unit::Seconds, samples.of(FEW, "create"))
-            .target(Target::Under(OPEN_LIMIT_SECONDS)),
+        compare("heap, 16 queues", Unit::Bytes, HEAP),
+        Row::new("heap, 16 queues, across an index roll", Unit::Bytes, rolled.of(PAST_AN_INDEX_FILE, HEAP)),
+        compare("open and first append", Unit::Seconds, "reopen"),
+        Row::new("open and first append, new store", Unit::Seconds, samples.of(FEW, "create")),
     ]);
     Ok(())
 }

@@ -1,42 +1,51 @@
 //! Appends at a steady rate, while a segment and an index file fill up and the next ones open.
 
-use anyhow::Result;
-use mqsilo_benches::{Request, Work};
+use anyhow::{Result, ensure};
+use mqsilo_benches::{Request, UNIT_OVERHEAD, Work};
 
-use super::{BODIES, SMALL};
-use crate::bench::contender::Contender::{Mqsilo, Rocketmq4};
+use super::BODIES;
+use crate::bench::contender::Contender::{self, Chronicle, Mqsilo, Rocketmq4};
+use crate::bench::contender::EMPTY_LOOP;
 use crate::bench::results::Outcome;
 use crate::bench::rig::Rig;
-use crate::bench::row::{Row, Target, Unit};
+use crate::bench::row::{Row, Unit};
+use crate::bench::samples::RATE;
 
-const P99_LIMIT_SECONDS: f64 = 5e-6;
+const OTHERS: [Contender; 3] = [EMPTY_LOOP, Chronicle, Rocketmq4];
+/// Every contender holds this rate, so no figure is one of overload.
+const PER_SECOND: u64 = 100_000;
+const TIMED_MESSAGES: u64 = 4 * PER_SECOND;
+const LEAST_SHARE_OF_RATE: f64 = 0.97;
+const SEGMENT_BYTES: u64 = 1 << 30;
+const USUAL_KEY_BYTES: usize = 13;
 
 pub fn measure(rig: &Rig, outcome: &mut Outcome) -> Result<()> {
     for body in BODIES {
-        // The load takes the log to 60% of a segment, and the timed run to 120%. The index file ends at 80%.
+        // The segment ends halfway through the timed messages, and the index file after three quarters of them.
+        let loaded = SEGMENT_BYTES / (UNIT_OVERHEAD + USUAL_KEY_BYTES + body.bytes) as u64 - TIMED_MESSAGES / 2;
         let load = Request {
-            index_entries: Some(rig.scaled(body.segment_of_messages * 8 / 10) as u32),
-            ..rig.request(Work::Load, "store", body.segment_of_messages * 6 / 10, body.bytes)
+            index_entries: Some(rig.scaled(loaded + TIMED_MESSAGES * 3 / 4) as u32),
+            ..rig.request(Work::Load, "store", loaded, body.bytes)
         };
-        let samples = rig.interleave(&[Mqsilo, Rocketmq4], |contender| {
+        let paced = Request { rate: PER_SECOND, messages: rig.scaled(TIMED_MESSAGES), ..load.with(Work::Paced) };
+        let samples = rig.interleave(&[&[Mqsilo][..], &OTHERS].concat(), |contender| {
             let mut session = rig.start(contender)?;
             session.ask(&load)?;
             rig.quiesce()?;
-            let figures = session.ask(&load.with(Work::Paced))?;
+            let figures = session.ask(&paced)?;
             drop(session);
             rig.clear()?;
+            ensure!(figures[RATE] >= LEAST_SHARE_OF_RATE * PER_SECOND as f64, "{contender} does not hold the rate");
             Ok(figures)
         })?;
 
-        let row = |name: &str, figure: &str| {
+        for (name, figure) in [("p99", "p99_us"), ("p99.99", "p99_99_us")] {
             let latency = |contender| samples.of(contender, figure).map(|micros| micros / 1e6).named(contender);
-            let work = format!("append at {}k/s, {name}, {body}", load.rate / 1000);
-            Row::new(work, Unit::Seconds, latency(Mqsilo)).against(latency(Rocketmq4))
-        };
-        outcome.rows.extend([
-            row("p99", "p99_us").target((body == SMALL).then_some(Target::Under(P99_LIMIT_SECONDS))),
-            row("p99.99", "p99_99_us").target(Target::TimesAtMost(0.1)),
-        ]);
+            let work = format!("append at {}k/s, {name}, {body}", PER_SECOND / 1000);
+            outcome
+                .rows
+                .extend(OTHERS.map(|other| Row::new(&work, Unit::Seconds, latency(Mqsilo)).against(latency(other))));
+        }
     }
     Ok(())
 }

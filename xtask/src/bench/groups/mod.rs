@@ -3,8 +3,9 @@
 mod append;
 mod cold;
 mod command;
+mod crowds;
 mod durable;
-mod files;
+pub(super) mod files;
 mod growth;
 mod latency;
 mod lookup;
@@ -14,6 +15,7 @@ mod questions;
 mod queues;
 mod read;
 mod recovery;
+mod steady;
 mod stocked;
 
 use std::fmt;
@@ -30,8 +32,10 @@ use super::rig::Rig;
 pub enum Group {
     /// One writer against the bare loop, and 2, 8 and 64 writers against one
     Append,
-    /// One writer against RocketMQ and the Rust peers
+    /// One writer in a new store, against every peer
     Peers,
+    /// One writer in a store at its retention limit, also in batches
+    Steady,
     /// Appends at a steady rate, across rolls
     Latency,
     /// Durable appends by 1 and 64 writers
@@ -40,7 +44,9 @@ pub enum Group {
     Read,
     /// Lookups among 20 million keys
     Lookup,
-    /// Reads and lookups with nothing cached
+    /// Lookups that miss, in one index file and in a hundred
+    IndexFiles,
+    /// Reads and lookups with nothing cached, and what a slow writer makes dirty
     Cold,
     /// A key with a million messages, asked for at an early time
     HotKey,
@@ -52,6 +58,8 @@ pub enum Group {
     Spread,
     /// Up to 200,000 queues, with few descriptors
     Queues,
+    /// Single operations among ten times the topics, queues, groups or readers, and a follower
+    Crowds,
     /// `mqsilo append` and `dump`
     Command,
     /// `mqsilo verify`, `repair`, `query` and `get`
@@ -65,16 +73,19 @@ impl Group {
         let measure = match self {
             Self::Append => append::measure,
             Self::Peers => peers::measure,
+            Self::Steady => steady::measure,
             Self::Latency => latency::measure,
             Self::Durable => durable::measure,
             Self::Read => read::measure,
             Self::Lookup => lookup::measure,
+            Self::IndexFiles => lookup::measure_many_files,
             Self::Cold => cold::measure,
             Self::HotKey => lookup::measure_hot_key,
             Self::Growth => growth::measure,
             Self::Recovery => recovery::measure,
             Self::Spread => queues::measure_spread,
             Self::Queues => queues::measure,
+            Self::Crowds => crowds::measure,
             Self::Command => command::measure,
             Self::Operator => operator::measure,
             Self::Questions => questions::measure,
@@ -113,5 +124,3 @@ impl fmt::Display for Body {
 /// The two stores of every comparison with ten times the messages.
 const FEW: u64 = 1_000_000;
 const MANY: u64 = 10 * FEW;
-/// How much a cost may grow with ten times the messages and still count as flat.
-const FLAT: f64 = 1.3;

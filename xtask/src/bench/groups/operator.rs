@@ -6,11 +6,11 @@ use anyhow::Result;
 use mqsilo_benches::{Figures, Keys, TOPIC, Work};
 use serde_json::Value;
 
-use super::{FEW, FLAT, MANY, SMALL};
+use super::{FEW, MANY, SMALL};
 use crate::bench::process::{self, HEAP, WALL};
 use crate::bench::results::Outcome;
 use crate::bench::rig::Rig;
-use crate::bench::row::{Row, Target, Unit};
+use crate::bench::row::{Row, Unit};
 
 const STORES: [u64; 2] = [FEW, MANY];
 /// One run of a few milliseconds is too short to time alone.
@@ -24,7 +24,6 @@ pub fn measure(rig: &Rig, outcome: &mut Outcome) -> Result<()> {
     outcome.rows.extend(["query", "get"].map(|name| {
         Row::new(format!("`mqsilo {name}`, 10M messages"), Unit::Seconds, lookups.of(MANY, name))
             .against(lookups.of(FEW, name).named("1M messages"))
-            .target(Target::Under(0.020))
     }));
 
     let rebuilds = rig.interleave(&STORES, |stored| {
@@ -40,10 +39,9 @@ pub fn measure(rig: &Rig, outcome: &mut Outcome) -> Result<()> {
     for (name, samples) in [("`mqsilo verify`", verifies), ("full rebuild", rebuilds)] {
         let rate = samples.of(MANY, WALL).into_rate(rig.scaled(MANY));
         outcome.rows.extend([
-            Row::new(format!("{name}, 10M messages"), Unit::PerSecond, rate).target(Target::AtLeast(2e6)),
+            Row::new(format!("{name}, 10M messages"), Unit::PerSecond, rate),
             Row::new(format!("{name}, heap, 10M messages"), Unit::Bytes, samples.of(MANY, HEAP))
-                .against(samples.of(FEW, HEAP).named("1M messages"))
-                .target(Target::TimesAtMost(FLAT)),
+                .against(samples.of(FEW, HEAP).named("1M messages")),
         ]);
     }
     Ok(())

@@ -4,11 +4,11 @@ use anyhow::{Result, ensure};
 use mqsilo_benches::{TOPIC, Work};
 use serde_json::json;
 
-use super::{FEW, FLAT, MANY, SMALL};
+use super::{FEW, MANY, SMALL};
 use crate::bench::process::{self, HEAP, WALL};
 use crate::bench::results::Outcome;
 use crate::bench::rig::Rig;
-use crate::bench::row::{Row, Target, Unit};
+use crate::bench::row::{Row, Unit};
 use crate::bench::samples::Samples;
 
 const STORES: [u64; 2] = [FEW, MANY];
@@ -42,10 +42,9 @@ pub fn measure(rig: &Rig, outcome: &mut Outcome) -> Result<()> {
     ] {
         let rate = samples.of(MANY, WALL).into_rate(rig.scaled(MANY));
         outcome.rows.extend([
-            Row::new(format!("{name}, 10M messages"), Unit::PerSecond, rate).target(Target::AtLeast(3e6)),
+            Row::new(format!("{name}, 10M messages"), Unit::PerSecond, rate),
             Row::new(format!("{name}, heap, 10M messages"), Unit::Bytes, samples.of(MANY, HEAP))
-                .against(samples.of(FEW, HEAP).named("1M messages"))
-                .target(Target::TimesAtMost(FLAT)),
+                .against(samples.of(FEW, HEAP).named("1M messages")),
         ]);
     }
 
@@ -56,8 +55,7 @@ pub fn measure(rig: &Rig, outcome: &mut Outcome) -> Result<()> {
     ] {
         outcome.rows.push(
             Row::new(format!("{name}, 10M messages"), Unit::Seconds, samples.of(MANY, WALL))
-                .against(samples.of(FEW, WALL).named("1M messages"))
-                .target(Target::Under(0.100)),
+                .against(samples.of(FEW, WALL).named("1M messages")),
         );
     }
     Ok(())

@@ -7,7 +7,7 @@ use super::{SMALL, files};
 use crate::bench::process::{HEAP, WALL};
 use crate::bench::results::Outcome;
 use crate::bench::rig::Rig;
-use crate::bench::row::{Row, Target, Unit};
+use crate::bench::row::{Row, Unit};
 use crate::bench::samples::RATE;
 
 const SPREAD: u32 = 10_000;
@@ -27,8 +27,7 @@ pub fn measure_spread(rig: &Rig, outcome: &mut Outcome) -> Result<()> {
     })?;
     outcome.rows.push(
         Row::new("append over 10,000 queues", Unit::PerSecond, rates.of(spread, RATE))
-            .against(rates.of(QUEUES, RATE).named("16 queues"))
-            .target(Target::TimesAtLeast(0.5)),
+            .against(rates.of(QUEUES, RATE).named("16 queues")),
     );
     Ok(())
 }
@@ -40,10 +39,10 @@ pub fn measure(rig: &Rig, outcome: &mut Outcome) -> Result<()> {
             .against(samples.of(THOUSANDS, figure).named("20,000 queues"))
     };
     outcome.rows.extend([
-        Row::new("20,000 queues, disk", Unit::Bytes, samples.of(THOUSANDS, DISK)).target(Target::Under(1e9)),
+        Row::new("20,000 queues, disk", Unit::Bytes, samples.of(THOUSANDS, DISK)),
         compare("disk", Unit::Bytes, DISK),
-        compare("write, reopen and read", Unit::Seconds, WALL).target(Target::TimesAtMost(10.0)),
-        compare("heap", Unit::Bytes, HEAP).target(Target::TimesAtMost(10.0)),
+        compare("write, reopen and read", Unit::Seconds, WALL),
+        compare("heap", Unit::Bytes, HEAP),
     ]);
     Ok(())
 }

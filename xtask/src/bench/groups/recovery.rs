@@ -7,7 +7,7 @@ use super::{FEW, MANY, SMALL};
 use crate::bench::contender::Contender::Mqsilo;
 use crate::bench::results::Outcome;
 use crate::bench::rig::Rig;
-use crate::bench::row::{Row, Target, Unit};
+use crate::bench::row::{Row, Unit};
 
 const UNFLUSHED: u64 = 100_000;
 
@@ -26,8 +26,7 @@ pub fn measure(rig: &Rig, outcome: &mut Outcome) -> Result<()> {
     })?;
     outcome.rows.push(
         Row::new("reopen after a kill, 10M messages", Unit::Seconds, samples.of(MANY, "seconds"))
-            .against(samples.of(FEW, "seconds").named("1M messages"))
-            .target(Target::TimesAtMost(2.0)),
+            .against(samples.of(FEW, "seconds").named("1M messages")),
     );
     Ok(())
 }

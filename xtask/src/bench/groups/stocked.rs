@@ -6,7 +6,7 @@ use std::fs;
 use anyhow::Result;
 use mqsilo_benches::{Figures, Request, Work};
 
-use crate::bench::contender::{Contender, ROCKETMQ, Session};
+use crate::bench::contender::{Contender, Session};
 use crate::bench::rig::Rig;
 use crate::bench::samples::Samples;
 
@@ -26,12 +26,14 @@ impl<'a> Stocked<'a> {
         Self::start(rig, contenders, &request.with(Work::Load))
     }
 
-    /// Has both releases of RocketMQ do the request's work until their JVMs have compiled it.
-    pub fn warm_rocketmq(rig: &'a Rig, request: &Request) -> Result<Self> {
-        Self::start(rig, &ROCKETMQ, &Request { millis: Some(rig.scaled(JVM_WARM_UP_MILLIS)), ..request.clone() })
+    /// Has those contenders that run on a JVM do the request's work until it is compiled.
+    pub fn warm(rig: &'a Rig, contenders: &[Contender], request: &Request) -> Result<Self> {
+        let in_java = Vec::from_iter(contenders.iter().copied().filter(|contender| contender.is_java()));
+        Self::start(rig, &in_java, &Request { millis: Some(rig.scaled(JVM_WARM_UP_MILLIS)), ..request.clone() })
     }
 
-    fn start(rig: &'a Rig, contenders: &[Contender], first: &Request) -> Result<Self> {
+    /// Gives each contender a store, which `first` opens.
+    pub fn start(rig: &'a Rig, contenders: &[Contender], first: &Request) -> Result<Self> {
         let mut sessions = BTreeMap::new();
         for &contender in contenders {
             let mut session = rig.start(contender)?;
@@ -53,14 +55,24 @@ impl<'a> Stocked<'a> {
 
     /// Measures reads or lookups, after an untimed run that maps the pages and warms the JVM.
     pub fn read(&mut self, contenders: &[Contender], request: &Request) -> Result<Samples<Contender>> {
+        self.read_each(contenders, |contender| (contender, request.clone()))
+    }
+
+    /// Like [`Stocked::read`], where `ask` says who gets which request in each case.
+    pub fn read_each<C: Copy + PartialEq>(
+        &mut self,
+        cases: &[C],
+        ask: impl Fn(C) -> (Contender, Request),
+    ) -> Result<Samples<C>> {
         let rig = self.rig;
-        let mut ask = |contender, request: &Request| {
-            self.sessions.get_mut(&contender).expect("only loaded stores are read").ask(request)
+        let mut run = |case, millis, lookups| {
+            let (contender, request) = ask(case);
+            let session = self.sessions.get_mut(&contender).expect("only loaded stores are read");
+            session.ask(&Request { millis, lookups, ..request })
         };
-        for &contender in contenders {
-            ask(contender, &Request { lookups: rig.scaled(WARM_UP_LOOKUPS), ..request.clone() })?;
+        for &case in cases {
+            run(case, None, rig.scaled(WARM_UP_LOOKUPS))?;
         }
-        let timed = Request { millis: Some(rig.scaled(READ_MILLIS)), lookups: u64::MAX >> 1, ..request.clone() };
-        rig.interleave(contenders, |contender| ask(contender, &timed))
+        rig.interleave(cases, |case| run(case, Some(rig.scaled(READ_MILLIS)), u64::MAX >> 1))
     }
 }

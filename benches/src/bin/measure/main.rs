@@ -1,12 +1,17 @@
 //! Measures mqsilo, through its public API: `measure --help`.
 
-use std::time::{Instant, SystemTime};
+mod crowds;
+mod follower;
+mod hot_key;
 
-use anyhow::{Context, Result, ensure};
-use mqsilo::{Options, Retention, Store, StoredMessage, Timestamp};
-use mqsilo_benches::{Draft, Figures, Request, Subject, TOPIC, Workload};
+use std::time::Instant;
 
-const HOT_KEY: &str = "hot";
+use anyhow::{Result, bail};
+use mqsilo::{Options, Retention, Store, StoredMessage};
+use mqsilo_benches::{Draft, Figures, Request, Subject, TOPIC, Work, Workload, rate};
+
+/// The store checkpoints a slow writer every five seconds.
+const TRICKLED_PER_CHECKPOINT: u64 = 5;
 
 fn main() -> Result<()> {
     mqsilo_benches::run::<Mqsilo>(std::env::args_os().collect())
@@ -21,6 +26,9 @@ impl Subject for Mqsilo {
         let mut options = Options::new();
         if let Some(entries) = request.index_entries {
             options = options.index_entries(entries);
+        }
+        if let Some(slots) = request.index_slots {
+            options = options.index_slots(slots);
         }
         if let Some(bytes) = request.segment_bytes {
             options = options.segment_bytes(bytes);
@@ -75,22 +83,25 @@ impl Subject for Mqsilo {
         Ok(self.0.find(TOPIC, key).next().transpose()?.is_some())
     }
 
-    /// The messages are a millisecond apart, and 99 in 100 are newer than the time asked for.
-    fn hot_key(&self, request: &Request) -> Result<Figures> {
-        let oldest = Timestamp::from(SystemTime::now()).as_millis() - request.messages as i64;
-        let time_of = |number: u64| Timestamp::from_millis(oldest + number as i64);
-        let mut workload = Workload::new(request.body_bytes, request.queues);
-        for number in 0..request.messages {
-            self.0.append(Draft { key: HOT_KEY, ..workload.draft(number) }.message().stored_at(time_of(number)))?;
-        }
-        self.sync()?;
+    fn find_many<'a>(&self, keys: impl Iterator<Item = &'a str>) -> Result<usize> {
+        self.0.find_many(TOPIC, keys).map(|found| Ok(usize::from(found?.is_some()))).sum()
+    }
 
-        let early = time_of(request.messages / 100);
-        let started = Instant::now();
-        let found = self.0.find(TOPIC, HOT_KEY).at(early).next().context("the hot key is not found")??;
-        let seconds = started.elapsed().as_secs_f64();
-        ensure!(found.store_timestamp() == early, "asked for {early} and got {}", found.store_timestamp());
-        Ok([("seconds".to_owned(), seconds)].into())
+    fn measure_own(&self, request: &Request) -> Result<Figures> {
+        let measure = match request.work {
+            Work::HotLoad => hot_key::load,
+            Work::HotNewest | Work::HotEarly => hot_key::look_up,
+            Work::Trickle => trickle,
+            Work::TopicsLoad => crowds::load_topics,
+            Work::Checkpoint => crowds::checkpoint,
+            Work::DeleteTopic => crowds::delete_topic,
+            Work::CommitQueues => crowds::commit_queues,
+            Work::CommitGroups => crowds::commit_groups,
+            Work::Awaited => crowds::append_while_awaited,
+            Work::Follow => follower::follow,
+            other => bail!("{other} is for the harness to measure"),
+        };
+        measure(&self.0, request)
     }
 
     fn replayed(&self) -> u64 {
@@ -100,6 +111,18 @@ impl Subject for Mqsilo {
     fn close(self) -> Result<()> {
         Ok(self.0.close()?)
     }
+}
+
+fn trickle(store: &Store, request: &Request) -> Result<Figures> {
+    let mut workload = Workload::new(request.body_bytes, request.queues);
+    let started = Instant::now();
+    for number in 1..=request.messages {
+        store.append_durable(workload.draft(number).message())?;
+        if number % TRICKLED_PER_CHECKPOINT == 0 {
+            store.checkpoint()?;
+        }
+    }
+    Ok(rate(request.messages, started))
 }
 
 fn body_bytes(messages: impl Iterator<Item = mqsilo::Result<StoredMessage>>) -> Result<u64> {

@@ -1,0 +1,111 @@
+import java.io.File;
+import java.util.TreeMap;
+import net.openhft.chronicle.bytes.Bytes;
+import net.openhft.chronicle.queue.ExcerptAppender;
+import net.openhft.chronicle.queue.ExcerptTailer;
+import net.openhft.chronicle.queue.RollCycles;
+import net.openhft.chronicle.queue.impl.single.SingleChronicleQueue;
+import net.openhft.chronicle.queue.impl.single.SingleChronicleQueueBuilder;
+import net.openhft.chronicle.wire.DocumentContext;
+
+/** Chronicle Queue through its lowest-level API, with one appender. Each document is a number and the body. */
+public final class Chronicle implements Subject {
+    private static final RollCycles CYCLE = RollCycles.DEFAULT;
+    /** Four times its default, so that it maps a new block less often. */
+    private static final long BLOCK_BYTES = 256 << 20;
+    private static final int DOCUMENT_OVERHEAD = Integer.BYTES + Long.BYTES;
+
+    private final SingleChronicleQueue queue;
+    private final ExcerptAppender appender;
+    private final long segmentBytes;
+    /** It rolls only by time, so its clock is put forward by a cycle whenever a file holds a segment's worth. */
+    private long millisAhead;
+    private long bytesInFile;
+    private byte[] readBody = new byte[0];
+    private final TreeMap<Integer, File> released = new TreeMap<>();
+
+    public static void main(String[] args) throws Exception {
+        Bench.serve(Chronicle::new);
+    }
+
+    private Chronicle(Request request) {
+        SingleChronicleQueueBuilder builder = SingleChronicleQueueBuilder.binary(request.dir()).rollCycle(CYCLE);
+        builder.blockSize(BLOCK_BYTES);
+        segmentBytes = request.segmentBytes() == null ? Long.MAX_VALUE : request.segmentBytes();
+        if (request.segmentBytes() != null) {
+            builder.timeProvider(() -> System.currentTimeMillis() + millisAhead);
+        }
+        if (request.hasRetention()) {
+            builder.storeFileListener(this::deleteOldest);
+        }
+        queue = builder.build();
+        appender = queue.createAppender();
+    }
+
+    /** It has no retention of its own. Its docs leave that to a listener for released files. */
+    private synchronized void deleteOldest(int cycle, File file) {
+        released.put(cycle, file);
+        while (released.size() >= Request.SEGMENTS_KEPT) {
+            released.pollFirstEntry().getValue().delete();
+        }
+    }
+
+    @Override
+    public void append(long number, int queues, byte[] body) {
+        if (bytesInFile >= segmentBytes) {
+            millisAhead += CYCLE.lengthInMillis();
+            bytesInFile = 0;
+        }
+        try (DocumentContext document = appender.writingDocument()) {
+            document.wire().bytes().writeLong(number).write(body);
+        }
+        bytesInFile += DOCUMENT_OVERHEAD + body.length;
+    }
+
+    @Override
+    public void awaitReadable(long last) {
+        try (ExcerptTailer tailer = queue.createTailer()) {
+            Bench.check(tailer.moveToIndex(appender.lastIndexAppended()), "the last message is not found");
+            try (DocumentContext document = tailer.readingDocument()) {
+                Bench.check(document.wire().bytes().readLong() == last, "the last message is another");
+            }
+        }
+    }
+
+    /** It leaves writing to the kernel. */
+    @Override
+    public void sync() {}
+
+    /** It has one queue, which holds every message. */
+    @Override
+    public long read(int queues) {
+        long bodyBytes = 0;
+        try (ExcerptTailer tailer = queue.createTailer()) {
+            for (int length; (length = readOne(tailer)) >= 0; ) {
+                bodyBytes += length;
+            }
+        }
+        return bodyBytes;
+    }
+
+    /** Copies the next body out and returns its length, or -1 at the end. */
+    private int readOne(ExcerptTailer tailer) {
+        try (DocumentContext document = tailer.readingDocument()) {
+            if (!document.isPresent()) {
+                return -1;
+            }
+            Bytes<?> bytes = document.wire().bytes();
+            bytes.readLong();
+            if (readBody.length != bytes.readRemaining()) {
+                readBody = new byte[(int) bytes.readRemaining()];
+            }
+            return bytes.read(readBody);
+        }
+    }
+
+    /** Its files are sparse, and each holds a segment's worth at most. */
+    @Override
+    public long logBytes() {
+        return queue.file().list((dir, name) -> name.endsWith(SingleChronicleQueue.SUFFIX)).length * segmentBytes;
+    }
+}
