@@ -16,6 +16,8 @@ const MIN_READ_AHEAD: usize = 2 << 10;
 const MAX_READ_AHEAD: usize = 256 << 10;
 
 const USUAL_UNIT_BYTES: usize = 384;
+/// A larger unit that is not cached is better read in one go than page by page.
+const MAX_SCATTERED_BYTES: u32 = 16 << 10;
 
 /// Reads units by offset, keeping one segment open between reads.
 #[derive(Debug)]
@@ -185,8 +187,7 @@ impl Cursor {
     #[inline(never)]
     fn move_window(&mut self, offset: u64, len: usize) -> Result<()> {
         self.window = self.open_window(offset, len)?;
-        // After a jump nothing is in the processor's cache, so fetch the unit's cache lines together.
-        self.prefetch(PhysicalOffset::new(offset), USUAL_UNIT_BYTES);
+        self.window.iter().for_each(|window| prefetch_unit(window.rest(offset)));
         Ok(())
     }
 
@@ -210,6 +211,22 @@ impl Cursor {
         let continued = self.window.as_ref().filter(|window| (window.start..reach(window)).contains(&offset));
         continued.map_or(MIN_READ_AHEAD, |window| (window.bytes.len() * 2).min(MAX_READ_AHEAD.max(len / 4)))
     }
+}
+
+/// The fast path of a read by itself: a small and intact unit in a mapped segment.
+#[inline]
+pub(crate) fn scattered_unit(log: &LogState, offset: u64) -> Option<Unit<Bytes>> {
+    let (span, bytes) = log.segments.lend_scattered(offset).filter(|_| offset < log.end().get())?;
+    let window = Window { start: span.start, bytes, segment_end: span.end, crc32: log.crc32 };
+    prefetch_unit(window.rest(offset));
+    let is_small = matches!(Frame::peek(window.rest(offset)), Frame::Unit { size } if size <= MAX_SCATTERED_BYTES);
+    if is_small { window.intact_unit(offset) } else { None }
+}
+
+/// After a jump nothing is in the processor's cache, so the lines of the unit at the start of `rest` are fetched together.
+#[inline]
+pub(crate) fn prefetch_unit(rest: &[u8]) {
+    segment::prefetch(&rest[..rest.len().min(USUAL_UNIT_BYTES)]);
 }
 
 impl Window {

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use segment::{Category, fs};
 use unit_codec::{FILLER_LEN, Frame};
 
+use crate::cursor::{prefetch_unit, scattered_unit};
 use crate::latch::watch_for_panic;
 use crate::segments::{Access, Segments, Source};
 use crate::state::LogState;
@@ -68,12 +69,18 @@ impl CommitLog {
         self.0.strays.iter().map(PathBuf::as_path)
     }
 
-    /// Reads and checks the unit at `offset`. For many reads, a [`cursor`](Self::cursor) is quicker.
+    /// Reads and checks the unit at `offset`. It takes little more than that unit from the disk. For many reads close
+    /// together, a [`cursor`](Self::cursor) is quicker.
     ///
     /// # Errors
     /// As for [`Cursor::read`].
     pub fn read(&self, offset: PhysicalOffset) -> Result<Unit<Bytes>> {
-        self.cursor().read(offset)
+        scattered_unit(&self.0, offset.get()).map_or_else(|| self.cursor().read(offset), Ok)
+    }
+
+    /// Hints that the units at these offsets will soon be [read](Self::read).
+    pub fn prefetch(&self, offsets: &[PhysicalOffset]) {
+        self.0.segments.visit_scattered(offsets.iter().map(|offset| offset.get()), prefetch_unit);
     }
 
     /// A reader that keeps its segment open from one read to the next.

@@ -5,9 +5,9 @@ use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
-use segment::{DataFile, Segment, SegmentDir, SegmentFile};
+use segment::{Bytes, DataFile, Segment, SegmentDir, SegmentFile};
 
-/// Well below the usual `vm.max_map_count` of 65,530.
+/// At two mappings each, well below the usual `vm.max_map_count` of 65,530.
 const MAX_MAPPED: usize = 4096;
 /// Well below a `ulimit -n` of 256.
 const MAX_DESCRIPTORS: usize = 8;
@@ -112,6 +112,29 @@ impl Segments {
         };
         self.keep_open(span.start, source.clone());
         Ok(Some((span, source)))
+    }
+
+    /// The segment that holds `offset`, for one read. `None` unless the log is mapped and the segment can be.
+    #[inline]
+    pub(crate) fn lend_scattered(&self, offset: u64) -> Option<(Range<u64>, Bytes)> {
+        if self.access != Access::Map {
+            return None;
+        }
+        if let (&base, TableEntry { len, source: Some(Source::Mapped(segment)) }) = self.read().holding(offset)? {
+            return Some((base..base + len, segment.lend_scattered()));
+        }
+        let Ok(Some((span, Source::Mapped(segment)))) = self.open(offset) else { return None };
+        Some((span, segment.lend_scattered()))
+    }
+
+    /// Shows `visit` the bytes from each offset on, where its segment is mapped already.
+    pub(crate) fn visit_scattered(&self, offsets: impl Iterator<Item = u64>, visit: impl Fn(&[u8])) {
+        let table = self.read();
+        for offset in offsets {
+            if let Some((&base, TableEntry { source: Some(Source::Mapped(segment)), .. })) = table.holding(offset) {
+                visit(segment.published_scattered().get((offset - base) as usize..).unwrap_or_default());
+            }
+        }
     }
 
     /// Adds the segment that is now being written.

@@ -7,6 +7,7 @@ use std::sync::{Arc, OnceLock};
 
 use segment::Words;
 
+use crate::filter::{Filter, Probe, Verdict};
 use crate::format::HEADER_WORDS;
 use crate::{Header, Timestamp, name};
 
@@ -53,6 +54,9 @@ pub(crate) struct IndexFile {
     /// Set once nothing more will be put.
     pub(crate) closed: OnceLock<FileState>,
     pub(crate) recent: Option<Recent>,
+    pub(crate) filter: Option<Filter>,
+    /// How many lookups a sound filter would have spared this file.
+    pub(crate) vain_walks: AtomicU32,
 }
 
 /// The slots that have changed since opening are kept in memory, and only written once the entries that they lead to
@@ -73,7 +77,38 @@ impl IndexFile {
         let closed = if recent.is_none() { OnceLock::from(state.clone()) } else { OnceLock::new() };
         let synced_count = AtomicU32::new(stored_count);
         let approximate_count = AtomicU32::new(stored_count);
-        Self { name, path, mapped, stored_count, synced_count, approximate_count, begin, closed, recent }
+        let vain_walks = AtomicU32::new(0);
+        Self {
+            name,
+            path,
+            mapped,
+            stored_count,
+            synced_count,
+            approximate_count,
+            begin,
+            closed,
+            recent,
+            filter: None,
+            vain_walks,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn ask_filter(&self, probe: &Probe) -> Verdict {
+        self.filter.as_ref().map_or(Verdict::Unknown, |filter| filter.ask(probe))
+    }
+
+    /// Only a mapped file that no longer changes can have a filter.
+    #[inline]
+    pub(crate) fn can_have_filter(&self) -> bool {
+        self.recent.is_none() && self.mapped.is_some()
+    }
+
+    /// Hints that a slot will be read soon.
+    #[inline]
+    pub(crate) fn prefetch_slot(&self, slot: u32) {
+        self.recent.iter().for_each(|recent| segment::prefetch(&recent.slots.as_slice()[slot as usize..][..1]));
+        self.mapped_word(slot).inspect(|&word| segment::prefetch(std::slice::from_ref(word)));
     }
 
     /// The newest entry put in a slot since opening, or 0.
@@ -85,8 +120,11 @@ impl IndexFile {
     /// What a slot holds in the mapped file, or 0 without one.
     #[inline]
     pub(crate) fn mapped_slot(&self, slot: u32) -> u32 {
-        let words = self.mapped.as_ref().filter(|_| self.stored_count > 1).map(|words| words.as_slice());
-        let word = words.and_then(|words| words.get(HEADER_WORDS + slot as usize));
-        word.map_or(0, |word| u32::from_be(word.load(Ordering::Acquire)))
+        self.mapped_word(slot).map_or(0, |word| u32::from_be(word.load(Ordering::Acquire)))
+    }
+
+    #[inline]
+    fn mapped_word(&self, slot: u32) -> Option<&AtomicU32> {
+        self.mapped.as_ref().filter(|_| self.stored_count > 1)?.as_slice().get(HEADER_WORDS + slot as usize)
     }
 }

@@ -5,11 +5,12 @@ use std::sync::atomic::Ordering;
 use segment::{DataFile, Words, fs};
 
 use crate::file::IndexFile;
-use crate::format::COUNT_POSITION;
+use crate::format::{COUNT_POSITION, HEADER_WORDS};
 use crate::{Entry, Geometry, Header, Result, StoredFile};
 
-/// Slots are written in blocks of this many, so that a few keys cost a few blocks.
+/// Slots are written by the page, so that a few keys cost a few pages. The first also holds the header.
 const BLOCK_SLOTS: u32 = 1024;
+const HEADER_SLOTS: u32 = HEADER_WORDS as u32;
 /// How many neighbouring blocks go into one write.
 const MAX_RUN_BLOCKS: usize = 64;
 
@@ -48,9 +49,15 @@ fn write_changed_slots(
 ) -> Result<()> {
     let geometry = stored.geometry;
     let entry = |number: u32| Entry::load(words.as_slice(), geometry.entry_word(number));
-    let mut changed = vec![false; geometry.slots().div_ceil(BLOCK_SLOTS) as usize];
+    let blocks = (HEADER_SLOTS + geometry.slots()).div_ceil(BLOCK_SLOTS) as usize;
+    let mut changed = vec![false; blocks];
+    let mut unchanged = blocks;
     for entry in added.clone().filter_map(entry) {
-        changed[(geometry.slot_of(entry.hash) / BLOCK_SLOTS) as usize] = true;
+        let block = (HEADER_SLOTS + geometry.slot_of(entry.hash)) / BLOCK_SLOTS;
+        unchanged -= usize::from(!std::mem::replace(&mut changed[block as usize], true));
+        if unchanged == 0 {
+            break;
+        }
     }
     let head = |slot: u32| {
         let mut number = file.recent_slot(slot);
@@ -61,9 +68,11 @@ fn write_changed_slots(
         if number == 0 { file.mapped_slot(slot) } else { number }
     };
     let mut first = 0;
+    let mut blocks_done = 0;
     let mut values = Vec::new();
     for run in changed.chunk_by(bool::eq).flat_map(|run| run.chunks(MAX_RUN_BLOCKS)) {
-        let end = (first + run.len() as u32 * BLOCK_SLOTS).min(geometry.slots());
+        blocks_done += run.len() as u32;
+        let end = (blocks_done * BLOCK_SLOTS - HEADER_SLOTS).min(geometry.slots());
         if run[0] {
             values.clear();
             values.extend((first..end).map(head));

@@ -9,7 +9,7 @@ use segment::fs;
 
 use crate::file::{FileList, IndexFile};
 use crate::next_file::NextFile;
-use crate::{FileState, Geometry, Lookup, PhysicalOffset, Result, Timestamp};
+use crate::{FileState, Geometry, Lookup, Options, PhysicalOffset, Result, Timestamp};
 
 /// Looks keys up beside the [`IndexWriter`](crate::IndexWriter), and never waits for it. Clones are cheap.
 #[derive(Clone, Debug)]
@@ -20,6 +20,7 @@ struct IndexState {
     dir: PathBuf,
     geometry: Geometry,
     read_only: bool,
+    filter_dir: Option<PathBuf>,
     files: RwLock<FileList>,
     /// Held while files are synced or removed.
     changing: Mutex<()>,
@@ -27,10 +28,17 @@ struct IndexState {
 }
 
 impl Index {
-    pub(crate) fn new(dir: PathBuf, geometry: Geometry, read_only: bool, staging: PathBuf) -> Self {
-        let changing = Mutex::new(());
-        let next_file = NextFile::new(staging);
-        Self(Arc::new(IndexState { dir, geometry, read_only, files: RwLock::default(), changing, next_file }))
+    pub(crate) fn new(dir: PathBuf, geometry: Geometry, options: Options) -> Self {
+        let Options { staging, read_only, filter_dir, .. } = options;
+        Self(Arc::new(IndexState {
+            dir,
+            geometry,
+            read_only,
+            filter_dir: filter_dir.filter(|_| !read_only),
+            files: RwLock::default(),
+            changing: Mutex::new(()),
+            next_file: NextFile::new(staging),
+        }))
     }
 
     /// The directory of the files.
@@ -48,13 +56,24 @@ impl Index {
         &self.0.next_file
     }
 
+    pub(crate) fn filter_dir(&self) -> Option<&Path> {
+        self.0.filter_dir.as_deref()
+    }
+
     pub(crate) fn is_read_only(&self) -> bool {
         self.0.read_only
     }
 
     /// The positions that may hold a key with this hash and a time within `times`, newest first and each once.
+    #[inline]
     pub fn lookup(&self, hash: u32, times: RangeInclusive<Timestamp>) -> Lookup {
         Lookup::new(self.files(), self.geometry(), hash, times)
+    }
+
+    /// Hints that these hashes will be looked up soon. It walks their chains in turn, so that the waits for memory
+    /// overlap. It returns some of the positions that the lookups will begin with, so that those can be fetched too.
+    pub fn prefetch(&self, hashes: &[u32]) -> Vec<PhysicalOffset> {
+        crate::prefetch::walk_together(&self.files(), self.geometry(), hashes)
     }
 
     /// Makes durable every key that had been put when the writer's [`state`](crate::IndexWriter::state) was taken.
@@ -93,17 +112,19 @@ impl Index {
     /// A file cannot be removed.
     pub fn remove_expired(&self, log_start: PhysicalOffset) -> Result<()> {
         let _changing = self.0.changing.lock().unwrap_or_else(PoisonError::into_inner);
-        for path in self.expired_files(log_start) {
+        let expired = self.expired_files(log_start);
+        for path in &expired {
             if !self.0.read_only {
-                fs::free_file(&path)?;
+                fs::free_file(path)?;
             }
-            self.change(|files| files.retain(|file| file.path != path));
+            self.change(|files| files.retain(|file| file.path != *path));
         }
-        Ok(())
+        if expired.is_empty() { Ok(()) } else { self.remove_stale_filters() }
     }
 
     /// Takes the page faults, and stages any new file, for the keys that the writer will put next. Call it on another
-    /// thread, every 100,000 keys or so. It is only a hint, and does nothing on a full disk.
+    /// thread, every 100,000 keys or so, and only while keys come fast: it makes huge pages, and a sync after a few
+    /// keys would write a whole one. It is only a hint, and does nothing on a full disk.
     pub fn prefault(&self) {
         const AHEAD_ENTRIES: u32 = 300_000;
         if let Some(file) = self.files().last()
@@ -112,6 +133,7 @@ impl Index {
             let count = file.approximate_count.load(Ordering::Relaxed);
             let geometry = self.geometry();
             let end = count.saturating_add(AHEAD_ENTRIES);
+            let _ = words.prefault(0..geometry.entry_word(0));
             let _ = words.prefault(geometry.entry_word(count)..geometry.entry_word(end));
             if end >= geometry.entries() {
                 let _ = self.next_file().prefault(file.name, geometry, AHEAD_ENTRIES);

@@ -20,8 +20,11 @@
 //!
 //! `examples/sensor_history.rs` indexes records of its own, and catches up with them after a crash.
 
+mod chain;
 mod error;
 mod file;
+mod filter;
+mod filters;
 mod flush;
 mod format;
 mod index;
@@ -30,6 +33,7 @@ mod lookup;
 mod name;
 mod next_file;
 mod options;
+mod prefetch;
 mod repair;
 mod stored;
 mod survey;

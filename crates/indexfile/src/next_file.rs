@@ -1,6 +1,6 @@
 //! Gets the next file ready on another thread, so that the writer does not stall when one fills up.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -29,13 +29,17 @@ impl NextFile {
         Self { staging, ready: Mutex::default() }
     }
 
+    pub(crate) fn staging(&self) -> &Path {
+        &self.staging
+    }
+
     /// Stages the file that follows `name` unless there is one, with its slots and its first `entries` in memory.
     pub(crate) fn prefault(&self, name: u64, geometry: Geometry, entries: u32) -> Result<()> {
         let mut ready = self.ready();
         if ready.staged.is_none() && ready.taken <= name {
             let (file, slots) = ready.staged.insert(self.stage(geometry)?);
             slots.as_slice().iter().step_by(PAGE_WORDS).for_each(|slot| slot.store(0, Ordering::Relaxed));
-            Words::map(file)?.prefault(geometry.entry_word(0)..geometry.entry_word(entries))?;
+            Words::map(file)?.prefault(0..geometry.entry_word(entries))?;
         }
         Ok(())
     }

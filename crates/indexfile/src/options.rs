@@ -9,11 +9,12 @@ use crate::{Error, Geometry, IndexWriter, Result, Survey};
 /// How to open an index. Keeping a second writer out of its directory is up to the caller.
 #[derive(Clone, Debug)]
 pub struct Options {
-    staging: PathBuf,
+    pub(crate) staging: PathBuf,
+    pub(crate) filter_dir: Option<PathBuf>,
     slots: u32,
     entries: u32,
-    recorded: Option<Geometry>,
-    read_only: bool,
+    pub(crate) recorded: Option<Geometry>,
+    pub(crate) read_only: bool,
 }
 
 impl Options {
@@ -21,7 +22,7 @@ impl Options {
     pub fn new(staging: impl Into<PathBuf>) -> Self {
         let slots = Geometry::DEFAULT.slots();
         let entries = Geometry::DEFAULT.entries();
-        Self { staging: staging.into(), slots, entries, recorded: None, read_only: false }
+        Self { staging: staging.into(), filter_dir: None, slots, entries, recorded: None, read_only: false }
     }
 
     /// How many slots the files of a new index have: 5,000,000 by default. Existing files win.
@@ -42,6 +43,15 @@ impl Options {
     #[must_use]
     pub fn recorded(mut self, geometry: Option<Geometry>) -> Self {
         self.recorded = geometry;
+        self
+    }
+
+    /// Where [`Index::add_filter`](crate::Index::add_filter) keeps a filter for each full file, which makes a lookup that
+    /// misses several times quicker. Each is a tenth of its file's size, and can be removed while the index is closed.
+    /// By default there are none.
+    #[must_use]
+    pub fn filter_dir(mut self, dir: impl Into<PathBuf>) -> Self {
+        self.filter_dir = Some(dir.into());
         self
     }
 
@@ -85,6 +95,6 @@ impl Options {
             );
             Error::new(Category::InvalidInput, dir, cause)
         })?;
-        Survey::take(dir, self.staging.clone(), self.read_only, self.recorded, configured)
+        Survey::take(dir, self.clone(), configured)
     }
 }

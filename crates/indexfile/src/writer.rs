@@ -11,6 +11,7 @@ use crate::file::{IndexFile, Recent};
 use crate::{Entry, FileState, Header, Index, PhysicalOffset, Result, Timestamp, name};
 
 /// Older files than these are read with system calls, to stay well below the usual `vm.max_map_count` of 65,530.
+/// A file takes two mappings, and its filter two more.
 const MAX_MAPPED: usize = 4096;
 
 /// The one writer of an index. Keys can be looked up as soon as they are put, and are kept once they are synced.

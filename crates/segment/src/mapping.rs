@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, OnceLock, PoisonError};
 
-use memmap2::{MmapOptions, MmapRaw};
+use memmap2::{Advice, MmapOptions, MmapRaw};
 
 use crate::claim::{Claim, Usage};
 use crate::operation::Operation;
@@ -18,9 +18,11 @@ const STEP_BYTES: usize = 2 << 20;
 /// Holds no descriptor, so thousands of files can be mapped under a low `ulimit -n`.
 #[derive(Debug)]
 pub(crate) struct Mapping {
-    /// Covers the bytes that can be lent. `None` for memory. It comes first so that it is dropped before `map`.
+    /// Covers the bytes that can be lent. `None` for memory. It comes first so that it is dropped before the maps.
     borrowed: Option<Claim>,
     map: MmapRaw,
+    /// The same bytes of a file again, where a fault reads one page and not the megabytes around it.
+    scattered: Option<MmapRaw>,
     first_path: PathBuf,
     moved_to: OnceLock<PathBuf>,
     /// Writes are safe up to here, so it is never past the mapping.
@@ -35,8 +37,9 @@ impl Mapping {
         Operation::Map.run(file.path(), || {
             let claim = file.claim(Usage::Borrow, 0..u64::MAX)?;
             let map = MmapOptions::new().map_raw_read_only(&file.file)?;
+            let scattered = MmapOptions::new().len(map.len()).map_raw_read_only(&file.file)?;
             claim.set_end(map.len() as u64);
-            Ok(Self::new(map, file.path(), 0, Some(claim)))
+            Ok(Self::new(map, Some(scattered), file.path(), 0, Some(claim)))
         })
     }
 
@@ -49,8 +52,10 @@ impl Mapping {
             let written = file.claim(usage, write_from as u64..u64::MAX)?;
             let borrowed = file.claim(Usage::Borrow, 0..write_from as u64)?;
             let map = MmapOptions::new().map_raw(&file.file)?;
+            let scattered = MmapOptions::new().len(map.len()).map_raw(&file.file)?;
+            let allocated = write_from - write_from % STEP_BYTES;
             sys::prefer_huge_pages(&map);
-            Ok((Self::new(map, file.path(), write_from - write_from % STEP_BYTES, Some(borrowed)), written))
+            Ok((Self::new(map, Some(scattered), file.path(), allocated, Some(borrowed)), written))
         })
     }
 
@@ -59,16 +64,19 @@ impl Mapping {
         let path = Path::new("memory");
         let map = MmapRaw::from(Operation::Map.run(path, || MmapOptions::new().len(len).map_anon())?);
         sys::prefer_huge_pages(&map);
-        Ok(Self::new(map, path, len, None))
+        Ok(Self::new(map, None, path, len, None))
     }
 
-    fn new(map: MmapRaw, path: &Path, allocated: usize, borrowed: Option<Claim>) -> Self {
+    fn new(map: MmapRaw, scattered: Option<MmapRaw>, path: &Path, allocated: usize, borrowed: Option<Claim>) -> Self {
+        // A system that refuses the hint only reads more.
+        scattered.iter().for_each(|scattered| drop(scattered.advise(Advice::Random)));
         let allocated = allocated.min(map.len());
         let prefaulted = AtomicUsize::new(allocated);
         let allocated = AtomicUsize::new(allocated);
         Self {
             borrowed,
             map,
+            scattered,
             first_path: path.to_owned(),
             moved_to: OnceLock::new(),
             allocated,
@@ -80,6 +88,12 @@ impl Mapping {
     #[inline]
     pub(crate) fn as_ptr(&self) -> *mut u8 {
         self.map.as_mut_ptr()
+    }
+
+    /// As valid as [`as_ptr`](Self::as_ptr), and for the same bytes.
+    #[inline]
+    pub(crate) fn scattered_ptr(&self) -> *mut u8 {
+        self.scattered.as_ref().unwrap_or(&self.map).as_mut_ptr()
     }
 
     #[inline]

@@ -72,6 +72,22 @@ impl Segment {
         unsafe { Bytes::owned_by(self.0.clone(), self.published()) }
     }
 
+    /// Like [`published`](Self::published), for a few bytes here and there. Touching one that is not cached reads only
+    /// its page from the disk.
+    #[inline]
+    pub fn published_scattered(&self) -> &[u8] {
+        // SAFETY: as for `published`. This address maps the same pages of the same file, at the same length, and x86-64
+        // and AArch64 keep their caches coherent by physical address.
+        unsafe { std::slice::from_raw_parts(self.0.mapping.scattered_ptr(), self.published().len()) }
+    }
+
+    /// Like [`lend`](Self::lend), for [`published_scattered`](Self::published_scattered).
+    #[inline]
+    pub fn lend_scattered(&self) -> Bytes {
+        // SAFETY: as for `lend`.
+        unsafe { Bytes::owned_by(self.0.clone(), self.published_scattered()) }
+    }
+
     /// Makes these bytes durable. A [sealed](Self::sealed) segment syncs its whole file, unless that has been removed.
     ///
     /// # Errors

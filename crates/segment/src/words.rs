@@ -11,6 +11,9 @@ const WORD_BYTES: usize = size_of::<u32>();
 
 /// A file, or zeroed memory, as atomic words. Positions count words, not bytes. See the crate's documentation for what
 /// mapping a file assumes.
+///
+/// Touching a word of a file reads or dirties only its own page, unless [`prefault`](Self::prefault) has put it in a
+/// huge one.
 #[derive(Debug)]
 pub struct Words {
     /// `None` for memory. It comes first so that it is dropped before the mapping.
@@ -44,7 +47,7 @@ impl Words {
         // SAFETY: the mapping is writable, starts on a page boundary and lives as long as `self`. Any bits are a valid
         // `AtomicU32`, and the claim rules out a `&[u8]` of these bytes and truncation. A write to the file acts like
         // another thread's.
-        unsafe { std::slice::from_raw_parts(self.mapping.as_ptr().cast(), self.mapping.len() / WORD_BYTES) }
+        unsafe { std::slice::from_raw_parts(self.mapping.scattered_ptr().cast(), self.mapping.len() / WORD_BYTES) }
     }
 
     /// Makes sure that the words before `end` have disk space.
@@ -56,7 +59,8 @@ impl Words {
         self.mapping.reserve(end.saturating_mul(WORD_BYTES))
     }
 
-    /// Allocates these words and takes the page faults that storing to them would. Call it on another thread.
+    /// Allocates these words and brings them into memory, in huge pages where the system has them. Call it on another
+    /// thread, for words that will soon all be written.
     ///
     /// # Errors
     /// The disk is full.

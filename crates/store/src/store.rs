@@ -178,7 +178,8 @@ impl Store {
         Find::new(self.view(), topic, key)
     }
 
-    /// For each of `keys` in order, the first message that [`find`](Self::find) would yield.
+    /// For each of `keys` in order, the first message that [`find`](Self::find) would yield. In a large writable store
+    /// this is quicker than one `find` after another, since the lookups wait for memory together.
     pub fn find_many<K: IntoIterator<Item: AsRef<str>>>(&self, topic: &str, keys: K) -> FindMany<K::IntoIter> {
         FindMany::new(self.view(), topic, keys.into_iter())
     }
@@ -273,6 +274,9 @@ impl Store {
     /// The disk is full, a write or a sync fails, or the store is read-only.
     pub fn checkpoint(&self) -> Result<()> {
         self.writing()?.upkeep.lock()?.checkpointer.checkpoint()?;
+        if !self.0.options.background_threads {
+            self.view().index.add_filter()?;
+        }
         self.0.source.positions.save()
     }
 

@@ -1,6 +1,8 @@
 //! The crate through its public API, on real files.
 
 mod damage;
+mod filters;
+mod frequent_keys;
 mod geometry;
 mod model;
 mod putting;

@@ -1,6 +1,7 @@
 //! Takes a unit's entries to its queue and to the index. Appends and replays both come this way.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use commitlog::CommitLog;
 use consumequeue::{Entry, Queue};
@@ -24,6 +25,8 @@ const MAX_QUEUE_BUFFER: usize = 16 << 10;
 const CACHED_QUEUES: usize = 256;
 /// The index's pages are faulted in ahead each time it has taken this many keys.
 const INDEX_PREFAULT_KEYS: u32 = 1 << 16;
+/// Unless they took longer than this. Each checkpoint would then write out a huge page that holds only a few new keys.
+const INDEX_PREFAULT_WITHIN: Duration = Duration::from_secs(10);
 
 /// Work that an append hands to a background thread.
 #[derive(Debug)]
@@ -50,6 +53,7 @@ pub(crate) struct StoreWide {
     pub(crate) chores: Option<Sender<Chore>>,
     /// A queue that has buffered this many entries is written out before it takes more.
     buffer_limit: usize,
+    index_prefault_considered: Instant,
 }
 
 /// The writer's own map, so that an append takes no lock to find its queue.
@@ -108,6 +112,7 @@ impl Dispatcher {
                 unindexed_from: None,
                 chores: None,
                 buffer_limit: usize::MAX,
+                index_prefault_considered: Instant::now(),
             },
         }
     }
@@ -233,10 +238,17 @@ impl StoreWide {
         for hash in hashes {
             self.index.put(hash, placement.physical_offset(), placement.store_timestamp())?;
             if self.index.count().is_multiple_of(INDEX_PREFAULT_KEYS) {
-                self.hand_over(Chore::PrefaultIndex);
+                self.prefault_index();
             }
         }
         Ok(())
+    }
+
+    #[cold]
+    fn prefault_index(&mut self) {
+        if std::mem::replace(&mut self.index_prefault_considered, Instant::now()).elapsed() < INDEX_PREFAULT_WITHIN {
+            if self.chores.is_some() { self.hand_over(Chore::PrefaultIndex) } else { self.index.index().prefault() }
+        }
     }
 
     /// Indexes what recovery had no room for.

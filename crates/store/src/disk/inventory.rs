@@ -122,7 +122,8 @@ impl Inventory {
     }
 
     pub(crate) fn index_options(&self, options: &Options) -> indexfile::Options {
-        index_options(&self.paths, options).recorded(self.state.as_ref().map(|state| state.sizes.index))
+        let recorded = self.state.as_ref().map(|state| state.sizes.index);
+        index_options(&self.paths, options).recorded(recorded).filter_dir(self.paths.filters())
     }
 
     pub(crate) fn sizes(&self, index: indexfile::Geometry) -> Sizes {

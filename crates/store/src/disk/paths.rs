@@ -84,6 +84,10 @@ impl Paths {
         self.own().join("state")
     }
 
+    pub(crate) fn filters(&self) -> PathBuf {
+        self.own().join("filters")
+    }
+
     pub(super) fn log_dirs_record(&self) -> PathBuf {
         self.own().join("log-paths")
     }

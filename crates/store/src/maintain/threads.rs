@@ -104,6 +104,7 @@ impl Threads {
         options: Options,
     ) -> Result<()> {
         let log = self.current.view().log.clone();
+        let index = self.current.view().index.clone();
         self.spawn("upkeep", move |stopped| {
             segment::never_preempt();
             let mut checkpointed = Instant::now();
@@ -111,6 +112,7 @@ impl Threads {
             let mut rest = Duration::ZERO;
             while stopped.recv_timeout(UPKEEP_TICK) == Err(RecvTimeoutError::Timeout) && !log.has_failed() {
                 report("saving the groups' positions", positions.save());
+                report("building an index file's filter", add_filters(&index));
                 let Ok(mut upkeep) = upkeep.lock() else { return };
 
                 let recorded = upkeep.checkpointer.last.state.as_ref().map_or(0, |state| state.queues_end.get());
@@ -141,6 +143,13 @@ impl Drop for Threads {
     fn drop(&mut self) {
         self.stop();
     }
+}
+
+/// Stops after a tick's time, so that checkpoints go on between.
+fn add_filters(index: &indexfile::Index) -> Result<()> {
+    let started = Instant::now();
+    while started.elapsed() < UPKEEP_TICK && index.add_filter()? {}
+    Ok(())
 }
 
 fn report(work: &str, outcome: Result<()>) {

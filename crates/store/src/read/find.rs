@@ -28,13 +28,19 @@ pub struct Find {
 }
 
 impl Find {
+    #[inline]
     pub(crate) fn new(view: Arc<View>, topic: &str, key: &str) -> Self {
+        Self::hashed(view, topic, key, unit_codec::key_hash(topic, key))
+    }
+
+    #[inline]
+    pub(super) fn hashed(view: Arc<View>, topic: &str, key: &str, hash: u32) -> Self {
         let mut names = SmallVec::from_slice(topic.as_bytes());
         names.extend_from_slice(key.as_bytes());
         Self {
             names,
             topic_len: topic.len(),
-            hash: unit_codec::key_hash(topic, key),
+            hash,
             since: Timestamp::MIN,
             at: Timestamp::MAX,
             lookup: None,
@@ -66,7 +72,8 @@ impl Find {
             return Err(Error::in_file(ErrorKind::DiskFull, view.index.dir(), cause));
         }
         let (topic, key) = self.names.split_at(self.topic_len);
-        for offset in lookup {
+        let time_of = |offset| view.log.read(offset).ok().map(|unit| unit.store_timestamp());
+        while let Some(offset) = lookup.next_ordered(view.catalog.ordered_from.get(), time_of) {
             let offset = offset?;
             if offset >= self.before {
                 continue;

@@ -1,10 +1,14 @@
 //! Looks many keys up together.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::find::Find;
 use crate::state::view::View;
 use crate::{Result, StoredMessage, Timestamp};
+
+/// So many lookups wait for memory together.
+const BATCH_KEYS: usize = 32;
 
 /// Yields, for each key in order, the newest message of a topic that has it, or `None`.
 ///
@@ -17,11 +21,13 @@ pub struct FindMany<I: Iterator> {
     topic: Box<str>,
     keys: I,
     at: Timestamp,
+    /// The keys that have been taken, with their hashes.
+    prefetched: VecDeque<(I::Item, u32)>,
 }
 
 impl<I: Iterator> FindMany<I> {
     pub(crate) fn new(view: Arc<View>, topic: &str, keys: I) -> Self {
-        Self { view, topic: topic.into(), keys, at: Timestamp::MAX }
+        Self { view, topic: topic.into(), keys, at: Timestamp::MAX, prefetched: VecDeque::new() }
     }
 
     /// Leaves out messages stored after `time`.
@@ -35,7 +41,17 @@ impl<I: Iterator<Item: AsRef<str>>> Iterator for FindMany<I> {
     type Item = Result<Option<StoredMessage>>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        let key = self.keys.next()?;
-        Some(Find::new(self.view.clone(), &self.topic, key.as_ref()).at(self.at).next().transpose())
+        if self.prefetched.is_empty() {
+            let hashed = |key: I::Item| {
+                let hash = unit_codec::key_hash(&self.topic, key.as_ref());
+                (key, hash)
+            };
+            self.prefetched.extend(self.keys.by_ref().take(BATCH_KEYS).map(hashed));
+            let hashes = Vec::from_iter(self.prefetched.iter().map(|&(_, hash)| hash));
+            self.view.log.prefetch(&self.view.index.prefetch(&hashes));
+        }
+        let (key, hash) = self.prefetched.pop_front()?;
+        let mut find = Find::hashed(self.view.clone(), &self.topic, key.as_ref(), hash).at(self.at);
+        Some(find.next().transpose())
     }
 }

@@ -1,0 +1,158 @@
+//! Tells from one cache line that a full file has no key with a hash, where its chain would take several.
+//!
+//! It is a Bloom filter in blocks of seven words and a check word. A block that fails its check rules nothing out. So
+//! the file is never synced, and no damage to it can hide a key.
+
+use std::path::Path;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+
+use segment::{DataFile, Words, fs};
+
+use crate::format::WORD_BYTES;
+use crate::stored::MAX_READ;
+use crate::{Entry, FileState, Geometry, Result, StoredFile};
+
+const BIT_WORDS: usize = 7;
+const BLOCK_WORDS: usize = BIT_WORDS + 1;
+/// Two bytes a key. About one absent key in 300 then passes.
+const KEYS_PER_BLOCK: u32 = 16;
+/// While a filter is built, the blocks of this many keys are on their way to the cache together.
+const BUILD_BATCH: usize = 64;
+
+type Block = [AtomicU32; BLOCK_WORDS];
+
+#[derive(Debug)]
+pub(crate) struct Filter {
+    words: Words,
+    /// Ties the check words to one index file with one content.
+    seed: u32,
+}
+
+/// Where a hash lies in each filter of an index.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Probe {
+    block: u32,
+    bits: [u32; BIT_WORDS],
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Verdict {
+    Absent,
+    MayBePresent,
+    /// There is no filter, or this block of it is damaged.
+    Unknown,
+}
+
+impl Probe {
+    #[inline]
+    pub(crate) fn new(hash: u32, geometry: Geometry) -> Self {
+        let mixed = mix(hash.into());
+        let block = ((mix(mixed) >> 32) * u64::from(block_count(geometry))) >> 32;
+        Self { block: block as u32, bits: std::array::from_fn(|word| 1 << ((mixed >> (5 * word)) & 31)) }
+    }
+}
+
+impl Filter {
+    /// `None` if there is no file of the right size.
+    pub(crate) fn open(path: &Path, state: &FileState, geometry: Geometry) -> Result<Option<Self>> {
+        if fs::metadata(path)?.is_none_or(|file| file.len() != file_bytes(geometry)) {
+            return Ok(None);
+        }
+        Self::map(&DataFile::open_writable(path)?, state).map(Some)
+    }
+
+    /// Writes the filter of the index file `source` to `path`.
+    pub(crate) fn build(path: &Path, staging: &Path, state: &FileState, source: &StoredFile) -> Result<()> {
+        let staged = DataFile::stage(staging, file_bytes(source.geometry))?;
+        let staged_path = staged.path().to_owned();
+        let fill_and_place = || {
+            let filter = Self::map(&staged, state)?;
+            filter.words.prefault(0..filter.words.as_slice().len())?;
+            filter.fill(source, state.header.index_count)?;
+            path.parent().map_or(Ok(()), fs::create_dir_all)?;
+            // Across file systems, a rename replaces nothing.
+            fs::remove_file(path)?;
+            Ok(staged.rename(path).map(drop)?)
+        };
+        fill_and_place().inspect_err(|_| drop(fs::remove_file(&staged_path)))
+    }
+
+    fn map(file: &DataFile, state: &FileState) -> Result<Self> {
+        let seed = state.header.to_bytes().iter().fold(state.name, |seed, &byte| mix(seed ^ u64::from(byte)));
+        Ok(Self { words: Words::map(file)?, seed: seed as u32 })
+    }
+
+    fn fill(&self, source: &StoredFile, count: u32) -> Result<()> {
+        for first in (1..count).step_by(MAX_READ as usize) {
+            self.add(&source.entries(first..count)?, source.geometry);
+        }
+        for (number, block) in (0..).zip(self.words.as_slice().as_chunks::<BLOCK_WORDS>().0) {
+            block[BIT_WORDS].store(self.check_word(number, &bits_of(block)), Relaxed);
+        }
+        Ok(())
+    }
+
+    fn add(&self, entries: &[Entry], geometry: Geometry) {
+        let mut probes = Vec::with_capacity(BUILD_BATCH);
+        for batch in entries.chunks(BUILD_BATCH) {
+            probes.extend(
+                batch.iter().map(|entry| Probe::new(entry.hash, geometry)).inspect(|probe| self.prefetch(probe)),
+            );
+            for probe in probes.drain(..) {
+                for (word, bit) in self.block(probe.block).into_iter().flatten().zip(probe.bits) {
+                    word.store(word.load(Relaxed) | bit, Relaxed);
+                }
+            }
+        }
+    }
+
+    #[inline]
+    pub(crate) fn prefetch(&self, probe: &Probe) {
+        self.block(probe.block).inspect(|block| segment::prefetch(&block[..1]));
+    }
+
+    #[inline]
+    pub(crate) fn ask(&self, probe: &Probe) -> Verdict {
+        let Some(block) = self.block(probe.block) else { return Verdict::Unknown };
+        let bits = bits_of(block);
+        if block[BIT_WORDS].load(Relaxed) != self.check_word(probe.block, &bits) {
+            return Verdict::Unknown;
+        }
+        let missing = bits.iter().zip(probe.bits).fold(0, |missing, (word, bit)| missing | (bit & !word));
+        if missing == 0 { Verdict::MayBePresent } else { Verdict::Absent }
+    }
+
+    #[inline]
+    fn block(&self, number: u32) -> Option<&Block> {
+        self.words.as_slice().as_chunks().0.get(number as usize)
+    }
+
+    /// The constant keeps a block of zeros, or one from another place, from passing.
+    #[inline]
+    fn check_word(&self, number: u32, bits: &[u32; BIT_WORDS]) -> u32 {
+        let constant = (self.seed ^ number.wrapping_mul(0x9E37_79B9)).max(1);
+        bits.iter().fold(constant, |sum, word| sum.rotate_left(5).wrapping_add(*word))
+    }
+}
+
+#[inline]
+fn bits_of(block: &Block) -> [u32; BIT_WORDS] {
+    std::array::from_fn(|word| block[word].load(Relaxed))
+}
+
+#[inline]
+fn block_count(geometry: Geometry) -> u32 {
+    geometry.entries().div_ceil(KEYS_PER_BLOCK)
+}
+
+fn file_bytes(geometry: Geometry) -> u64 {
+    u64::from(block_count(geometry)) * (BLOCK_WORDS * WORD_BYTES) as u64
+}
+
+/// Similar keys have similar hashes, so their bits are spread first.
+#[inline]
+fn mix(value: u64) -> u64 {
+    let product = u128::from(value ^ 0x243F_6A88_85A3_08D3) * 0x9E37_79B9_7F4A_7C15;
+    (product >> 64) as u64 ^ product as u64
+}

@@ -1,0 +1,59 @@
+//! Gives a filter to each file in which lookups keep failing, and removes those that have outlived their files.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use segment::fs;
+
+use crate::file::IndexFile;
+use crate::filter::Filter;
+use crate::{Index, Result, StoredFile};
+
+/// A file gets its filter after one vain lookup for this many of its entries. A store that is never asked pays nothing.
+const ENTRIES_PER_VAIN_WALK: u32 = 1024;
+
+impl Index {
+    /// Gives a [filter](crate::Options::filter_dir) to one full file in which many lookups have found nothing, and says
+    /// whether there was such a file. Building one reads all of its entries, so call this on a background thread.
+    ///
+    /// # Errors
+    /// The filter cannot be read or written. Lookups go on without it.
+    pub fn add_filter(&self) -> Result<bool> {
+        let Some(dir) = self.filter_dir() else { return Ok(false) };
+        let geometry = self.geometry();
+        let files = self.files();
+        let is_due = |file: &&Arc<IndexFile>| {
+            let enough = |walks| (walks > geometry.entries() / ENTRIES_PER_VAIN_WALK).then_some(0);
+            file.vain_walks.fetch_update(Relaxed, Relaxed, enough).is_ok()
+        };
+        let Some(file) = files.iter().rev().find(is_due) else { return Ok(false) };
+        let (Some(state), Some(source)) = (file.closed.get(), StoredFile::open(&file.path, geometry)?) else {
+            return Ok(false);
+        };
+        let path = dir.join(state.file_name());
+
+        // One that is in use and still lets lookups through is damaged.
+        let mut filter = if file.filter.is_none() { Filter::open(&path, state, geometry)? } else { None };
+        if filter.is_none() {
+            Filter::build(&path, self.next_file().staging(), state, &source)?;
+            filter = Filter::open(&path, state, geometry)?;
+        }
+        let filtered =
+            Arc::new(IndexFile { filter, ..IndexFile::new(file.path.clone(), state, file.mapped.clone(), None) });
+        self.change(|files| files.iter_mut().filter(|it| Arc::ptr_eq(it, file)).for_each(|it| *it = filtered.clone()));
+        Ok(true)
+    }
+
+    pub(crate) fn remove_stale_filters(&self) -> Result<()> {
+        let Some(dir) = self.filter_dir() else { return Ok(()) };
+        let files = self.files();
+        for filter in fs::list(dir)? {
+            if let Some(name) = filter.name().and_then(crate::name::parse)
+                && !files.iter().any(|file| file.name == name && file.recent.is_none())
+            {
+                fs::remove_file(&filter.path)?;
+            }
+        }
+        Ok(())
+    }
+}
