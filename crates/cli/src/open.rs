@@ -24,6 +24,16 @@ pub fn read_only(path: &Path) -> mqsilo::Result<Store> {
     with(Options::new().read_only(true), path)
 }
 
+/// For a command that goes by the log or the index, and so needs no queue.
+pub fn without_queues(path: &Path) -> mqsilo::Result<Store> {
+    with(Options::new().only_topics([""; 0]), path)
+}
+
+/// To explain an empty answer from a store that was opened with only some topics. Its warnings have been shown.
+pub fn again_with_all_topics(path: &Path) -> mqsilo::Result<Store> {
+    configured(Options::new().read_only(true))?.open(path)
+}
+
 /// Opens for writing, but never creates: a mistyped path must not become a store.
 pub fn existing(path: &Path) -> mqsilo::Result<Store> {
     with(Options::new().create(false), path)

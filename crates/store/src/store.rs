@@ -14,8 +14,9 @@ use crate::state::view::View;
 use crate::verify::pass::diagnose;
 use crate::write::writer::Contention;
 use crate::{
-    Event, Find, FindMany, Group, Message, Options, Pending, PhysicalOffset, Progress, Pruned, QueueOffset, QueueStats,
-    Reader, Receipt, Recovery, Result, Retention, Scan, Stats, StoredMessage, Timestamp, Verification,
+    Error, ErrorKind, Event, Find, FindMany, Group, Message, Options, Pending, PhysicalOffset, Progress, Pruned,
+    QueueOffset, QueueStats, Reader, Receipt, Recovery, Result, Retention, Scan, Stats, StoredMessage, Timestamp,
+    Verification,
 };
 
 /// A message store in one directory. Share it between threads by reference or in an `Arc`.
@@ -129,7 +130,7 @@ impl Store {
     /// Appends a message at once, and resolves when it survives a power cut. It works on any executor, and does not block
     /// it on the sync. Dropping the future gives up only the wait: the message stays appended.
     ///
-    /// Like any append, the call itself waits for the disk while another thread [deletes a topic](Self::delete_topic),
+    /// Like any append, the call itself waits for the disk while another thread [deletes its topic](Self::delete_topic),
     /// and the first time after a deletion has failed or the store was opened or pruned on a full disk.
     ///
     /// # Errors
@@ -250,18 +251,19 @@ impl Store {
     /// topic and in log order. It asks the index once for each topic.
     ///
     /// # Errors
-    /// A file cannot be read.
+    /// A file cannot be read, or the store was opened with [only some topics](Options::only_topics).
     pub fn trace(&self, key_or_id: &str) -> Result<Vec<Event>> {
-        trace::trace(&self.view(), &self.0.source.positions, key_or_id)
+        trace::trace(&self.view_of_all_topics()?, &self.0.source.positions, key_or_id)
     }
 
     /// The messages that the broker still has to deliver or resolve, in log order. It goes by what the broker last
     /// saved, as the broker would on starting.
     ///
     /// # Errors
-    /// A file cannot be read, or one that tells how far the broker has got is damaged or kept in RocksDB.
+    /// A file cannot be read, or one that tells how far the broker has got is damaged or kept in RocksDB, or the store
+    /// was opened with [only some topics](Options::only_topics).
     pub fn pending(&self) -> Result<Vec<Pending>> {
-        pending::all(&self.0.paths, &self.view(), &self.0.source.positions)
+        pending::all(&self.0.paths, &*self.view_of_all_topics()?, &self.0.source.positions)
     }
 }
 
@@ -291,15 +293,15 @@ impl Store {
     /// What [`prune`](Self::prune) would drop. This works on a read-only store too.
     ///
     /// # Errors
-    /// A file cannot be read.
+    /// A file cannot be read, or the store was opened with [only some topics](Options::only_topics).
     pub fn prune_plan(&self, retention: &Retention) -> Result<Pruned> {
-        retention::plan(&self.0.paths, &self.view(), &self.0.source.positions, retention)
+        retention::plan(&self.0.paths, &*self.view_of_all_topics()?, &self.0.source.positions, retention)
     }
 
     /// Durably deletes a topic with its queues and its groups' positions, and says whether there was one. Its messages
     /// can no longer be read, and leave the disk with their segments. The name can be used again, from offset 0.
     /// A broker's `config/topics.json` loses its entry.
-    /// Appends to all topics wait meanwhile, for two checkpoints.
+    /// Appends to this topic wait meanwhile, for a checkpoint. Those to others do not.
     ///
     /// # Errors
     /// The store is read-only, or the deletion cannot be recorded. In the second case it may still take effect.
@@ -332,6 +334,14 @@ impl Store {
     #[inline]
     fn view(&self) -> Arc<View> {
         self.0.source.current.view()
+    }
+
+    fn view_of_all_topics(&self) -> Result<Arc<View>> {
+        if self.0.options.only_topics.is_some() {
+            let cause = "this needs every topic, and the store was opened with only some";
+            return Err(Error::in_file(ErrorKind::InvalidInput, self.path(), cause));
+        }
+        Ok(self.view())
     }
 
     #[inline]

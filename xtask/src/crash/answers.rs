@@ -2,9 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
+use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
-use mqsilo::{ErrorKind, FaultKind, Store, StoredMessage, Verification};
+use mqsilo::{ErrorKind, FaultKind, Options, Store, StoredMessage, Verification};
 
 use super::model::{Position, QueueName};
 use super::step::{GROUPS, KEYS, Record};
@@ -47,6 +48,19 @@ impl Answers {
         answers.check_queues(store)?;
         answers.check_keys(store)?;
         Ok(answers)
+    }
+
+    /// Opened for its last topic alone, the store must say the same of that.
+    pub fn check_one_topic(&self, options: &Options, dir: &Path) -> Result<()> {
+        let Some((topic, _)) = self.queues.keys().next_back() else { return Ok(()) };
+        let store = options.clone().only_topics([topic]).open(dir)?;
+        let queues = store.queues()?.into_iter().filter(|queue| queue.max_offset.get() > 0);
+        let alone =
+            Vec::from_iter(queues.map(|it| ((it.topic, it.queue_id), it.min_offset.get()..it.max_offset.get())));
+        let among_all = Vec::from_iter(self.queues.clone().into_iter().filter(|(queue, _)| queue.0 == *topic));
+        ensure!(alone == among_all, "opened for {topic} alone it has {alone:?}, and otherwise {among_all:?}");
+        let scanned = self.messages.iter().filter(|found| found.record.queue.0 == *topic);
+        agree(&format!("{topic}, opened alone"), &collect(store.read_topic(topic))?.0, scanned)
     }
 
     fn check_queues(&self, store: &Store) -> Result<()> {

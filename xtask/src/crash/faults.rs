@@ -41,7 +41,7 @@ pub fn run(seeds: impl Iterator<Item = u64>, thinning: usize, only: Option<usize
 /// The state to start from, and how many calls the workload makes. Odd seeds start after a power cut.
 fn prepare(seed: u64, root: &Path) -> Result<(State, usize)> {
     let rng = &mut Rng::with_seed(seed);
-    let mut state = start::empty(rng);
+    let mut state = if rng.bool() { start::empty(rng) } else { start::with_large_positions(rng) };
     if seed % 2 == 1 {
         let mut life = Life::start(root, state)?;
         (0..WORKLOAD_STEPS).try_for_each(|_| life.take(&life.random_step(rng)))?;

@@ -269,7 +269,10 @@ fn read_only(options: &Options, dir: &Path) -> mqsilo::Result<Store> {
 
 pub fn read_only_answers(options: &Options, dir: &Path) -> Result<Answers> {
     match read_only(options, dir) {
-        Ok(store) => Answers::of(&store),
+        Ok(store) => {
+            let answers = Answers::of(&store)?;
+            answers.check_one_topic(options, dir).map(|()| answers)
+        }
         // A crash can come before there is a store.
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(Answers::default()),
         Err(error) => Err(error.into()),

@@ -87,6 +87,11 @@ impl Sweep {
                 start::with_a_lost_segment(rng, root)?
             }
             4 => start::with_a_shortened_log(rng, root)?,
+            5 | 13 => {
+                steps.extend(Step::append_and_commit(rng));
+                random /= 2;
+                start::with_large_positions(rng)
+            }
             6 => {
                 // A long workload would prune those messages, and hide what their checkpoint left out.
                 (random, thinning) = (MAX_STEPS_IN_A_LIFE, 2 * LARGE_STATE_THINNING);

@@ -34,6 +34,14 @@ pub fn empty(rng: &mut Rng) -> State {
     holding(options, segment_bytes, &Image::default(), Model::default())
 }
 
+/// The same, with a file of positions that is large enough for commits to go to a journal.
+pub fn with_large_positions(rng: &mut Rng) -> State {
+    let text = format!(r#"{{"note":"{}","offsetTable":{{}}}}"#, "x".repeat(520));
+    let dirs = ["store", "store/config"].map(|dir| (dir.into(), None));
+    let file = ("store/config/consumerOffset.json".into(), Some(text.into_bytes().into()));
+    State { disk: Disk::holding(&Image(dirs.into_iter().chain([file]).collect())), ..empty(rng) }
+}
+
 /// The same, with a file for a repair to move away.
 pub fn with_a_stray_file(rng: &mut Rng) -> State {
     let dirs = ["store", "store/commitlog", "store/index"].map(|dir| (dir.into(), None));

@@ -119,6 +119,17 @@ impl Step {
         appends.chain([Self::Checkpoint]).collect()
     }
 
+    /// For a new store. These are enough commits to fill their journal, and to begin the next.
+    pub fn append_and_commit(rng: &mut Rng) -> Vec<Self> {
+        let mut steps = Vec::new();
+        for next in 1..=12 {
+            let record = Record::with_keys(0, rng);
+            let commit = Self::Commit { group: GROUPS[rng.usize(..GROUPS.len())], queue: record.queue.clone(), next };
+            steps.extend([Self::AppendDurable(record), commit]);
+        }
+        steps
+    }
+
     pub fn records(&self) -> &[Arc<Record>] {
         match self {
             Self::Append(record) | Self::AppendDurable(record) => std::slice::from_ref(record),

@@ -44,7 +44,7 @@ impl Get {
             "`{}` is neither a physical offset nor an offset message id; for a UNIQ_KEY, add -t TOPIC",
             self.id
         );
-        let store = open::read_only(&self.store)?;
+        let store = open::without_queues(&self.store)?;
         let mut printer = Printer::new(self.style.or(Style::Fields, out));
 
         // A UNIQ_KEY can look like an offset message id, but only a real one is in the index.
@@ -63,7 +63,7 @@ impl Get {
             (0, Status::Done) => {
                 report::note(self.why_not_found(&store, location));
                 if let Some(topic) = &self.topic {
-                    names::note_unknown_topic(&store, topic);
+                    names::note_unknown_topic(&open::again_with_all_topics(&self.store)?, topic);
                 }
                 Ok(Status::NothingFound)
             }

@@ -40,7 +40,7 @@ pub struct Query {
 
 impl Query {
     pub fn run(self, out: &mut Output) -> anyhow::Result<Status> {
-        let store = open::read_only(&self.store)?;
+        let store = open::without_queues(&self.store)?;
         let mut found = store.find(&self.topic, &self.key);
         found = self.at.into_iter().fold(found, Find::at);
         found = self.since.into_iter().fold(found, Find::since);
@@ -51,6 +51,7 @@ impl Query {
             (0, Status::Done) => {
                 let when = if self.at.or(self.since).is_some() { " in that time" } else { "" };
                 report::note(format_args!("topic `{}` has no message with key `{}`{when}", self.topic, self.key));
+                let store = open::again_with_all_topics(&self.store)?;
                 names::note_unknown_topic(&store, &self.topic);
                 if let Some(event) = store.trace(&self.key)?.iter().find(|event| event.topic != self.topic) {
                     let command = format!("mqsilo trace {} {}", self.store.display(), self.key);

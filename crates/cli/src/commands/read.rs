@@ -65,8 +65,7 @@ impl Read {
         let interrupt = Interrupt::catch()?;
         let store = match (&self.group, self.follow) {
             (Some(_), _) => open::existing(&self.store)?,
-            (None, true) => open::with(Options::new().follow(true), &self.store)?,
-            (None, false) => open::read_only(&self.store)?,
+            (None, follow) => open::with(Options::new().only_topics([&self.topic]).follow(follow), &self.store)?,
         };
         let group = self.group.as_deref().map(|name| store.group(name)).transpose()?;
         if let Some(group) = &group {
@@ -159,8 +158,9 @@ impl Read {
 
     fn note_wrong_name(&self, store: &Store) -> mqsilo::Result<()> {
         let topic = &self.topic;
-        if !names::note_unknown_topic(store, topic)
-            && let Some(id) = self.queue
+        if !store.topics().contains(topic) {
+            names::note_unknown_topic(&open::again_with_all_topics(&self.store)?, topic);
+        } else if let Some(id) = self.queue
             && !store.queues()?.iter().any(|queue| queue.topic == *topic && queue.queue_id == id)
         {
             let path = self.store.display();

@@ -7,7 +7,7 @@ const ORDERED_FROM: u64 = 500;
 
 /// The frequent key has a long pause, in which only the scan or only the chain gets on quickly.
 fn hash_of(number: u64) -> u32 {
-    if number % 3 == 0 || (2_000..7_000).contains(&number) { 2 + number as u32 % 7 } else { HOT }
+    if number.is_multiple_of(3) || (2_000..7_000).contains(&number) { 2 + number as u32 % 7 } else { HOT }
 }
 
 fn time_of(number: u64) -> Timestamp {

@@ -1,5 +1,6 @@
 //! The ways to open a store.
 
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -33,6 +34,7 @@ pub struct Options {
     pub(crate) create: bool,
     pub(crate) read_only: bool,
     pub(crate) follow: bool,
+    pub(crate) only_topics: Option<BTreeSet<String>>,
     pub(crate) background_threads: bool,
     /// `messageDelayLevel`, from level 1 on. This and the next two are `None` unless a broker's configuration sets them.
     pub(crate) delay_levels: Option<Vec<Duration>>,
@@ -87,6 +89,7 @@ impl Options {
             create: true,
             read_only: false,
             follow: false,
+            only_topics: None,
             background_threads: true,
             delay_levels: None,
             is_index_enabled: None,
@@ -177,6 +180,15 @@ impl Options {
         self
     }
 
+    /// Opens the store read-only, with the queues and groups of only these topics, so that the time it takes does not
+    /// grow with the others. To readers, groups and statistics they then seem absent; `find`, `get` and `scan` still
+    /// reach every message. A store that RocketMQ wrote last opens no quicker, since only all of its queues together
+    /// tell how far it was flushed.
+    pub fn only_topics(mut self, topics: impl IntoIterator<Item: Into<String>>) -> Self {
+        self.only_topics = Some(topics.into_iter().map(Into::into).collect());
+        self
+    }
+
     /// For this workspace's crash tests only: with `false`, a writer does all its I/O on the caller's thread.
     #[doc(hidden)]
     pub fn background_threads(mut self, on: bool) -> Self {
@@ -185,6 +197,6 @@ impl Options {
     }
 
     pub(crate) fn is_writable(&self) -> bool {
-        !self.read_only && !self.follow
+        !self.read_only && !self.follow && self.only_topics.is_none()
     }
 }

@@ -1,6 +1,6 @@
 //! Which topics and queues there are, and how far readers may read.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
@@ -51,6 +51,8 @@ pub(crate) struct Catalog {
     /// Counts the changes to the set of queues.
     version: AtomicU64,
     topics: RwLock<Topics>,
+    /// If this is set, no other topic gets queues.
+    only: Option<BTreeSet<String>>,
 }
 
 #[derive(Debug, Default)]
@@ -74,6 +76,20 @@ impl Catalog {
         let catalog = Self::default();
         state.iter().flat_map(|state| &state.deleted).for_each(|(topic, &before)| catalog.delete(topic, before));
         catalog
+    }
+
+    pub(crate) fn limited_to(self, only: Option<BTreeSet<String>>) -> Self {
+        Self { only, ..self }
+    }
+
+    #[inline]
+    pub(crate) fn admits(&self, topic: &str) -> bool {
+        self.only.as_ref().is_none_or(|only| only.contains(topic))
+    }
+
+    /// For after planning, which may have to look at every queue.
+    pub(crate) fn drop_unadmitted(&self) {
+        self.write().living.retain(|topic, _| self.admits(topic));
     }
 
     pub(crate) fn version(&self) -> u64 {

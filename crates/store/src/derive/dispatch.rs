@@ -10,7 +10,7 @@ use foldhash::HashMap;
 use indexfile::IndexWriter;
 use unit_codec::{Placement, Route};
 
-use super::catalog::Catalog;
+use super::catalog::{Catalog, ListedQueue};
 use super::units::{end_of, intact_in, placement_of};
 use crate::base::signal::Signal;
 use crate::base::waiters::Waiters;
@@ -64,14 +64,16 @@ struct Queues {
     is_writable: bool,
     count: usize,
     topics: Vec<Topic>,
-    by_name: HashMap<Box<str>, usize>,
+    by_name: HashMap<Arc<str>, usize>,
     /// Most messages have the topic of the one before.
     last: usize,
+    /// The slots that were targets since the last checkpoint, by their topic's name and their position in it.
+    changed: Vec<(Arc<str>, usize)>,
 }
 
 #[derive(Debug)]
 struct Topic {
-    name: Box<str>,
+    name: Arc<str>,
     slots: Vec<Slot>,
     by_id: HashMap<u32, usize>,
 }
@@ -82,6 +84,7 @@ struct Slot {
     id: u32,
     queue: Arc<Queue>,
     buffered: usize,
+    is_changed: bool,
     /// What the readers of this queue and of its whole topic wait on. They are looked up once any reader has waited.
     arrivals: Option<[Arc<Signal>; 2]>,
 }
@@ -101,8 +104,16 @@ impl Dispatcher {
         index: IndexWriter,
         latest: Timestamp,
     ) -> Self {
-        let queues =
-            Queues { paths, options, is_writable, count: 0, topics: Vec::new(), by_name: HashMap::default(), last: 0 };
+        let queues = Queues {
+            paths,
+            options,
+            is_writable,
+            count: 0,
+            topics: Vec::new(),
+            by_name: HashMap::default(),
+            last: 0,
+            changed: Vec::new(),
+        };
         Self {
             queues,
             store_wide: StoreWide {
@@ -156,6 +167,16 @@ impl Dispatcher {
         arrivals.each_ref().map(|signal| signal.is_awaited().then(|| signal.clone()))
     }
 
+    /// The queues that may have been given an entry since the last call.
+    pub(crate) fn take_changed(&mut self) -> Vec<ListedQueue> {
+        let Queues { changed, topics, by_name, .. } = &mut self.queues;
+        let take = |(name, position): (Arc<str>, usize)| {
+            let slot: &mut Slot = topics[*by_name.get(&name)?].slots.get_mut(position)?;
+            std::mem::take(&mut slot.is_changed).then(|| (name, slot.id, slot.queue.clone()))
+        };
+        changed.drain(..).filter_map(take).collect()
+    }
+
     pub(crate) fn delete_topic(&mut self, topic: &str, before: PhysicalOffset) {
         let queues = &mut self.queues;
         if let Some(position) = queues.by_name.remove(topic) {
@@ -175,17 +196,30 @@ impl Queues {
         if self.topics.get(self.last).is_none_or(|last| *last.name != *topic) {
             self.last = self.find_topic(topic);
         }
-        match self.topics[self.last].position_of(queue_id) {
+        let topic = &self.topics[self.last];
+        match topic.position_of(queue_id).filter(|&position| topic.slots[position].is_changed) {
             Some(position) => Ok(position),
-            None => self.add_slot(queue_id, store_wide),
+            None => self.note_change(queue_id, store_wide),
         }
+    }
+
+    /// For a queue of the last topic, the first time since a checkpoint.
+    #[cold]
+    fn note_change(&mut self, queue_id: u32, store_wide: &mut StoreWide) -> Result<usize> {
+        let position =
+            self.topics[self.last].position_of(queue_id).map_or_else(|| self.add_slot(queue_id, store_wide), Ok)?;
+        let topic = &mut self.topics[self.last];
+        topic.slots[position].is_changed = true;
+        self.changed.push((topic.name.clone(), position));
+        Ok(position)
     }
 
     fn find_topic(&mut self, name: &str) -> usize {
         self.by_name.get(name).copied().unwrap_or_else(|| {
-            self.by_name.insert(name.into(), self.topics.len());
+            let name = Arc::<str>::from(name);
+            self.by_name.insert(name.clone(), self.topics.len());
             let (slots, by_id) = Default::default();
-            self.topics.push(Topic { name: name.into(), slots, by_id });
+            self.topics.push(Topic { name, slots, by_id });
             self.topics.len() - 1
         })
     }
@@ -207,7 +241,7 @@ impl Queues {
             store_wide.buffer_limit = (BUFFERED_ENTRIES / self.count).clamp(MIN_QUEUE_BUFFER, MAX_QUEUE_BUFFER);
         }
         by_id.insert(id, slots.len());
-        slots.push(Slot { number: self.count - 1, id, queue, buffered: 0, arrivals: None });
+        slots.push(Slot { number: self.count - 1, id, queue, buffered: 0, is_changed: false, arrivals: None });
         Ok(slots.len() - 1)
     }
 }

@@ -94,7 +94,7 @@ impl Replay {
                 self.put_keys()?;
             }
         }
-        if offset >= self.queues_from && route.is_queued() {
+        if offset >= self.queues_from && route.is_queued() && self.dispatcher.catalog().admits(route.topic()) {
             let mut target = self.dispatcher.target(route.topic(), route.queue_id())?;
             let sequence =
                 sequence_of(&mut self.sequences, &self.stored, target.number(), route.topic(), route.queue_id())?;

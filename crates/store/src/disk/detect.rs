@@ -22,13 +22,13 @@ pub(crate) fn paths(root: &Path, options: &Options) -> Result<Paths> {
         paths.log_dirs = log_dirs::configured(&paths, &options.broker_paths)?;
     }
     if fs::is_dir(&paths.root)? {
-        paths.layout = layout(&paths)?;
+        paths.layout = layout(&paths, options)?;
     }
     paths.layout.warnings.clone_from(&options.warnings);
     Ok(paths)
 }
 
-fn layout(paths: &Paths) -> Result<Layout> {
+fn layout(paths: &Paths, options: &Options) -> Result<Layout> {
     let mut found = Vec::new();
     let root = &paths.root;
     let dledger = dledger_log(paths)?;
@@ -48,7 +48,9 @@ fn layout(paths: &Paths) -> Result<Layout> {
         }
     }
     let mut layout = Layout { features: found, warnings: Vec::new() };
-    let light = light_queue(paths, layout.log_dir().unwrap_or(&paths.log()))?;
+    // Listing every topic would be most of the cost of opening only a few.
+    let only = if fs::exists(&paths.state())? { options.only_topics.as_ref() } else { None };
+    let light = light_queue(paths, &paths.list_topics(only)?, layout.log_dir().unwrap_or(&paths.log()))?;
     layout.features.extend(light.map(|dir| (Feature::LightQueues, dir)));
     Ok(layout)
 }
@@ -117,8 +119,9 @@ fn spread_log(paths: &Paths) -> Result<Option<PathBuf>> {
 }
 
 /// A light queue points at the units of other topics, which tells it from a topic that merely has such a name.
-fn light_queue(paths: &Paths, log_dir: &Path) -> Result<Option<PathBuf>> {
-    for dir in subdirectories(&paths.queues(), LIGHT_QUEUE_PREFIX)?.into_iter().take(SAMPLED_QUEUES) {
+fn light_queue(paths: &Paths, topics: &[String], log_dir: &Path) -> Result<Option<PathBuf>> {
+    for topic in topics.iter().filter(|topic| topic.starts_with(LIGHT_QUEUE_PREFIX)).take(SAMPLED_QUEUES) {
+        let dir = paths.queues().join(topic);
         let queue_dir = dir.join("0");
         let Some(entries) = consumequeue::Options::stored_file_entries(&queue_dir)? else { continue };
         let queue = consumequeue::Options::new(paths.staging()).file_entries(entries).open(queue_dir)?;

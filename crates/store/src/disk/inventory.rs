@@ -1,6 +1,6 @@
 //! What a store's directory holds. Recovery, verification and repair all start from this one reading.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use commitlog::CommitLog;
@@ -10,8 +10,9 @@ use segment::{Lock, SegmentDir, SegmentFile, fs};
 use super::checkpoint_file::Flushed;
 use super::end_notes;
 use super::paths::Paths;
+use super::record::{self, RecordedQueues, unless_damaged};
 use super::state_file::{FormerEnd, Sizes, State};
-use crate::{Error, ErrorKind, Options, PhysicalOffset, Result};
+use crate::{Error, Options, PhysicalOffset, Result};
 
 /// How many queues are looked at to learn their file size.
 const SAMPLED_QUEUES: usize = 64;
@@ -42,7 +43,7 @@ pub(crate) struct Inventory {
     pub(crate) condition: Condition,
     pub(crate) flushed: Flushed,
     pub(crate) state: Option<State>,
-    /// Why `state` is `None` though its file is there.
+    /// Why `state` is `None` though its file is there, or lacks the queues of its table.
     pub(crate) state_damage: Option<Error>,
     pub(crate) log: CommitLog,
     /// The log's files at the time of this reading.
@@ -60,17 +61,25 @@ impl Inventory {
         condition: Condition,
         segment_bytes: Option<u64>,
     ) -> Result<Self> {
+        Self::read_topics(paths, options, condition, segment_bytes, None)
+    }
+
+    /// Like [`read`](Self::read), and with `only` it leaves out the queues of all other topics.
+    pub(crate) fn read_topics(
+        paths: &Paths,
+        options: &Options,
+        condition: Condition,
+        segment_bytes: Option<u64>,
+        only: Option<&BTreeSet<String>>,
+    ) -> Result<Self> {
         // A running writer changes these three in the opposite order, so each is at least as new as the one before.
         let flushed = Flushed::read(paths)?;
-        let (state, state_damage) = match State::read(paths) {
-            Err(damage) if damage.kind() == ErrorKind::Damaged => (None, Some(damage)),
-            other => (other?, None),
-        };
+        let (state, state_damage) = read_state(paths, only)?;
         let sizes = state.as_ref().map(|state| state.sizes);
         let log = log_options(paths, options, None)
             .recorded_segment_bytes(sizes.map(|sizes| sizes.segment_bytes).or(segment_bytes))
             .inspect(paths.log())?;
-        let queue_dirs = paths.list_queues()?;
+        let queue_dirs = paths.list_queues(only)?;
         let queue_file_entries = match sizes {
             Some(sizes) => sizes.queue_file_entries,
             None => commonest_file_entries(paths, &queue_dirs)?.unwrap_or(options.queue_file_entries),
@@ -92,9 +101,9 @@ impl Inventory {
         })
     }
 
-    /// Our record of the last checkpoint, unless RocketMQ has written the store since.
+    /// Our record of the last checkpoint, unless it is incomplete or RocketMQ has written the store since.
     pub(crate) fn current_state(&self) -> Option<&State> {
-        self.state.as_ref().filter(|state| self.flushed.log <= state.checkpoint_time)
+        self.state.as_ref().filter(|state| self.state_damage.is_none() && self.flushed.log <= state.checkpoint_time)
     }
 
     /// How far each queue reached according to our own files.
@@ -129,6 +138,21 @@ impl Inventory {
     pub(crate) fn sizes(&self, index: indexfile::Geometry) -> Sizes {
         Sizes { segment_bytes: self.log.segment_bytes(), queue_file_entries: self.queue_file_entries, index }
     }
+}
+
+/// The record with all its queues, or at least those of `only`, and what is damaged of it.
+pub(crate) fn read_state(paths: &Paths, only: Option<&BTreeSet<String>>) -> Result<(Option<State>, Option<Error>)> {
+    let (mut state, queues) = match unless_damaged(record::read(paths))? {
+        Ok(Some(read)) => read,
+        other => return Ok((None, other.err())),
+    };
+    let select = |queues: RecordedQueues| only.map_or_else(|| queues.all(), |topics| queues.of(topics));
+    match unless_damaged(queues.and_then(|queues| queues.map(select).transpose()))? {
+        Ok(Some(selected)) => state.topics = selected,
+        Ok(None) => {}
+        Err(damage) => return Ok((Some(state), Some(damage))),
+    }
+    Ok((Some(state), None))
 }
 
 /// One file that was cut short or has grown must not decide for all. Of two sizes that are as common, the larger wins.

@@ -10,5 +10,7 @@ pub(crate) mod lock;
 mod log_dirs;
 pub(crate) mod paths;
 mod properties;
+pub(crate) mod queue_table;
+pub(crate) mod record;
 pub(crate) mod refill;
 pub(crate) mod state_file;

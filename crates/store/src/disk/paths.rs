@@ -1,5 +1,6 @@
 //! Where each file of a store lies.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use segment::{SegmentDir, fs, tree};
@@ -82,6 +83,10 @@ impl Paths {
 
     pub(crate) fn state(&self) -> PathBuf {
         self.own().join("state")
+    }
+
+    pub(crate) fn position_journal(&self) -> PathBuf {
+        self.own().join("positions")
     }
 
     pub(crate) fn filters(&self) -> PathBuf {
@@ -179,21 +184,39 @@ impl Paths {
         Ok(())
     }
 
-    /// The topic and id of each queue directory.
-    pub(crate) fn list_queues(&self) -> Result<Vec<(String, u32)>> {
+    /// The name of each topic's directory, or of those among `only`.
+    pub(crate) fn list_topics(&self, only: Option<&BTreeSet<String>>) -> Result<Vec<String>> {
+        let mut topics = Vec::new();
+        if only.is_none() && fs::is_dir(&self.queues())? {
+            let dirs = fs::list(&self.queues())?.into_iter().filter(|entry| entry.is_dir);
+            topics.extend(dirs.filter_map(|dir| dir.name().map(str::to_owned)));
+        }
+        for topic in only.into_iter().flatten().filter(|topic| is_safe_topic(topic)) {
+            topics.extend(fs::is_dir(&self.queues().join(topic))?.then(|| topic.clone()));
+        }
+        topics.retain(|topic| topic != "lost+found");
+        Ok(topics)
+    }
+
+    /// The topic and id of each queue directory, or of those whose topic is among `only`.
+    pub(crate) fn list_queues(&self, only: Option<&BTreeSet<String>>) -> Result<Vec<(String, u32)>> {
         let mut queues = Vec::new();
-        for topic in fs::list(&self.queues())? {
-            let Some(name) = topic.name().filter(|&name| topic.is_dir && name != "lost+found") else { continue };
+        for name in self.list_topics(only)? {
             if self.layout.has(Feature::LightQueues) && name.starts_with(LIGHT_QUEUE_PREFIX) {
                 continue;
             }
-            for queue in fs::list(&topic.path)?.iter().filter(|queue| queue.is_dir) {
+            for queue in fs::list(&self.queues().join(&name))?.iter().filter(|queue| queue.is_dir) {
                 let id = queue.name().and_then(|name| name.parse::<u32>().ok().filter(|id| id.to_string() == name));
-                queues.extend(id.map(|id| (name.to_owned(), id)));
+                queues.extend(id.map(|id| (name.clone(), id)));
             }
         }
         Ok(queues)
     }
+}
+
+/// Whether a name from one of our files, or from a user, can be made a directory's.
+pub(super) fn is_safe_topic(name: &str) -> bool {
+    !["", ".", ".."].contains(&name) && !name.contains(['/', '\0']) && name.len() <= usize::from(u8::MAX)
 }
 
 /// A stray file's name need not be UTF-8, and must not keep a report from being written.

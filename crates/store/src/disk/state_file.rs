@@ -1,19 +1,21 @@
 //! Our own record of the last checkpoint, from which recovery starts. `docs/format.md` gives its layout.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Read};
 
 use byteorder::{BigEndian, ReadBytesExt};
 use commitlog::CommitLog;
-use consumequeue::Queue;
 use indexfile::{FileState, Geometry, Header};
 use segment::fs;
 
-use crate::disk::paths::Paths;
-use crate::{Error, ErrorKind, PhysicalOffset, QueueOffset, Result, Timestamp};
+use super::paths::{Paths, is_safe_topic};
+pub(crate) use super::queue_table::QueueState;
+use super::queue_table::{TableName, TopicStates};
+use crate::{Error, ErrorKind, PhysicalOffset, Result, Timestamp};
 
 const MAGIC: &[u8; 8] = b"mqsilo\0\0";
 const VERSION: u32 = 1;
+const VERSION_WITH_TABLE: u32 = 2;
 /// Room for several million queues.
 const MAX_BYTES: u64 = 1 << 30;
 const FINGERPRINT_BYTES: u64 = 32;
@@ -42,27 +44,27 @@ pub(crate) struct State {
     pub(crate) checkpoint_time: Timestamp,
     /// The units of these topics that lie before these offsets are deleted.
     pub(crate) deleted: BTreeMap<String, PhysicalOffset>,
-    pub(crate) topics: BTreeMap<String, BTreeMap<u32, QueueState>>,
+    pub(crate) topics: TopicStates,
     pub(crate) index_files: Vec<FileState>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct QueueState {
-    pub(crate) first: QueueOffset,
-    pub(crate) end: QueueOffset,
-    /// Where the last entry points.
-    pub(crate) last: PhysicalOffset,
+/// What the file itself holds.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct StateFile {
+    /// With only the queues that have changed since `older`, if there is that.
+    pub(crate) state: State,
+    pub(crate) older: Option<Older>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Older {
+    pub(super) table: TableName,
+    /// The topics whose rows there no longer count.
+    pub(crate) dropped: BTreeSet<String>,
 }
 
 /// How a queue once ended, with its topic and id.
 pub(crate) type FormerEnd = (String, u32, QueueState);
-
-impl QueueState {
-    /// `None` for a queue that has never held a message.
-    pub(crate) fn of(queue: &Queue) -> Option<Self> {
-        Some(Self { last: queue.last_physical_offset()?, first: queue.first_offset(), end: queue.max_offset() })
-    }
-}
 
 pub(crate) fn fingerprint(log: &CommitLog, end: PhysicalOffset) -> Result<u32> {
     let len = (end.get() % log.segment_bytes()).min(FINGERPRINT_BYTES);
@@ -70,7 +72,7 @@ pub(crate) fn fingerprint(log: &CommitLog, end: PhysicalOffset) -> Result<u32> {
     Ok(crc32fast::hash(&bytes))
 }
 
-impl State {
+impl StateFile {
     /// Fails with [`ErrorKind::Damaged`] if the file is there and makes no sense.
     pub(crate) fn read(paths: &Paths) -> Result<Option<Self>> {
         let path = paths.state();
@@ -82,22 +84,44 @@ impl State {
             .filter(|_| crc32fast::hash(content).to_be_bytes() == *crc)
             .ok_or_else(damaged)?;
         match rest.read_u32::<BigEndian>() {
-            Ok(VERSION) => Self::decode(&mut rest).map(Some).map_err(|_| damaged()),
+            Ok(version @ (VERSION | VERSION_WITH_TABLE)) => {
+                Self::decode(&mut rest, version == VERSION_WITH_TABLE).map(Some).map_err(|_| damaged())
+            }
             Ok(version) => {
-                let cause = format!("a newer mqsilo wrote this store, in format {version}; this one knows {VERSION}");
+                let cause = format!(
+                    "a newer mqsilo wrote this store, in format {version}; this one knows {VERSION_WITH_TABLE}"
+                );
                 Err(Error::in_file(ErrorKind::Unsupported, &path, cause))
             }
             Err(_) => Err(damaged()),
         }
     }
 
-    pub(crate) fn write(&self, paths: &Paths) -> Result<()> {
-        fs::create_dir_durably(&paths.own())?;
-        Ok(fs::replace(&paths.state(), &paths.staging(), &self.encode())?)
+    pub(super) fn write(&self, paths: &Paths) -> Result<()> {
+        let version = if self.older.is_some() { VERSION_WITH_TABLE } else { VERSION };
+        let mut out = Output([&MAGIC[..], &version.to_be_bytes()].concat());
+        self.state.encode(&mut out);
+        if let Some(Older { table, dropped }) = &self.older {
+            out.numbers([table.id, table.pages, dropped.len() as u64]);
+            dropped.iter().for_each(|topic| out.text(topic));
+        }
+        let crc = crc32fast::hash(&out.0);
+        out.0.extend(crc.to_be_bytes());
+        Ok(fs::replace(&paths.state(), &paths.staging(), &out.0)?)
     }
 
-    fn encode(&self) -> Vec<u8> {
-        let mut out = Output([&MAGIC[..], &VERSION.to_be_bytes()].concat());
+    fn decode(input: &mut &[u8], has_table: bool) -> io::Result<Self> {
+        let state = State::decode(input)?;
+        let mut older = || {
+            let table = TableName { id: number(input)?, pages: number(input)? };
+            io::Result::Ok(Older { table, dropped: list(input, topic)? })
+        };
+        Ok(Self { state, older: has_table.then(&mut older).transpose()? })
+    }
+}
+
+impl State {
+    fn encode(&self, out: &mut Output) {
         let Sizes { segment_bytes, queue_file_entries, index } = self.sizes;
         out.numbers([segment_bytes, queue_file_entries.into(), index.slots().into(), index.entries().into()]);
         out.numbers([self.log_start, self.queues_end, self.index_end, self.ordered_from].map(PhysicalOffset::get));
@@ -121,9 +145,6 @@ impl State {
             out.numbers([file.name, bits(earliest), bits(latest)]);
             out.0.extend(file.header.to_bytes());
         }
-        let crc = crc32fast::hash(&out.0);
-        out.0.extend(crc.to_be_bytes());
-        out.0
     }
 
     fn decode(input: &mut &[u8]) -> io::Result<Self> {
@@ -198,9 +219,7 @@ fn time(input: &mut &[u8]) -> io::Result<Timestamp> {
 fn topic(input: &mut &[u8]) -> io::Result<String> {
     let len: usize = number(input)?;
     let name = input.split_off(..len).and_then(|bytes| str::from_utf8(bytes).ok());
-    // It becomes a directory name.
-    let is_safe = |name: &&str| !["", ".", ".."].contains(name) && !name.contains('/');
-    Ok(name.filter(is_safe).ok_or(io::ErrorKind::InvalidData)?.to_owned())
+    Ok(name.filter(|name| is_safe_topic(name)).ok_or(io::ErrorKind::InvalidData)?.to_owned())
 }
 
 /// Each item takes bytes from the input, so a wrong count ends in an error and not in a large allocation.

@@ -9,16 +9,16 @@ use segment::fs;
 
 use crate::base::latch;
 use crate::derive::catalog::ListedQueue;
-use crate::derive::queue_states::by_topic;
 use crate::disk::checkpoint_file::Flushed;
 use crate::disk::paths::Paths;
-use crate::disk::state_file::{self, QueueState, State};
-use crate::disk::{end_notes, lock};
+use crate::disk::record::{self, unless_damaged};
+use crate::disk::state_file::{self, Older, QueueState, State, StateFile};
+use crate::disk::{end_notes, inventory, lock};
 use crate::recover::recovered::LastCheckpoint;
 use crate::state::view::View;
 use crate::write::syncer::Syncer;
 use crate::write::writer::Writer;
-use crate::{Error, PhysicalOffset, Result};
+use crate::{Error, ErrorKind, PhysicalOffset, Result};
 
 #[derive(Debug)]
 pub(crate) struct Checkpointer {
@@ -27,6 +27,10 @@ pub(crate) struct Checkpointer {
     pub(super) writer: Arc<Writer>,
     syncer: Arc<Syncer>,
     pub(super) last: LastCheckpoint,
+    /// Where the queues are recorded that `last` lacks.
+    older: Option<Older>,
+    /// Something other than an append may have changed a queue.
+    pub(super) needs_all_queues: bool,
     /// Whether RocketMQ's `checkpoint` file is up to date, and says that the store is open.
     has_told_rocketmq: bool,
     may_have_end_notes: bool,
@@ -48,6 +52,8 @@ impl Checkpointer {
             writer,
             syncer,
             last,
+            older: None,
+            needs_all_queues: true,
             has_told_rocketmq: false,
             may_have_end_notes: true,
             unsynced: Unsynced::default(),
@@ -55,17 +61,30 @@ impl Checkpointer {
     }
 
     pub(crate) fn checkpoint(&mut self) -> Result<()> {
-        self.checkpoint_without(None)
+        self.checkpoint_without(None).map(drop)
     }
 
-    /// Records the store as it will be once a topic has been deleted.
-    pub(super) fn checkpoint_without(&mut self, deleted: Option<&str>) -> Result<()> {
+    /// Records the store as it will be once a topic has been deleted, and returns the offset that this reaches.
+    pub(super) fn checkpoint_without(&mut self, deleted: Option<&str>) -> Result<PhysicalOffset> {
+        let had_table = !self.needs_all_queues && self.older.is_some();
+        match self.record(deleted) {
+            // The catalog knows all that a damaged table did.
+            Err(error) if error.kind() == ErrorKind::Damaged && had_table => self.record(deleted),
+            other => other,
+        }
+    }
+
+    fn record(&mut self, deleted: Option<&str>) -> Result<PhysicalOffset> {
         self.mark_open()?;
         let log = &self.view.log;
-        let (mut state, queues) = self.snapshot()?;
+        // A failure forgets which queues had changed.
+        let is_of_all = std::mem::replace(&mut self.needs_all_queues, true);
+        let (mut state, queues) = self.snapshot(is_of_all)?;
+        let mut older = self.older.clone().filter(|_| !is_of_all);
         if let Some(topic) = deleted {
             state.topics.remove(topic);
             state.deleted.insert(topic.to_owned(), state.queues_end);
+            older.iter_mut().for_each(|older| _ = older.dropped.insert(topic.to_owned()));
         }
         state.fingerprint = state_file::fingerprint(log, state.queues_end)?;
         state.checkpoint_time = state.latest.max(self.last.rocketmq_time);
@@ -82,11 +101,17 @@ impl Checkpointer {
 
         let flushed = Flushed::while_open(state.latest);
         let end = state.queues_end.min(state.index_end);
-        if self.last.state.as_ref() != Some(&state) {
+        let reach = state.queues_end;
+        let is_recorded = self.last.state.as_ref() == Some(&state) && self.older == older;
+        // Recovery's state has all the queues, and does not say which of them lie in a table.
+        let on_disk = if is_recorded && is_of_all { unless_damaged(StateFile::read(&self.paths))? } else { Ok(None) };
+        if let Ok(Some(file)) = on_disk {
+            (self.last.state, self.older) = (Some(file.state), file.older);
+        } else if !is_recorded || is_of_all {
             self.last.state = None;
             self.has_told_rocketmq = false;
-            state.write(&self.paths)?;
-            self.last.state = Some(state);
+            let file = record::write(StateFile { state, older }, &self.paths)?;
+            (self.last.state, self.older) = (Some(file.state), file.older);
         }
         if !self.has_told_rocketmq {
             flushed.write(&self.paths, end)?;
@@ -97,14 +122,16 @@ impl Checkpointer {
             end_notes::remove_all(&self.paths)?;
             self.may_have_end_notes = false;
         }
-        Ok(())
+        self.needs_all_queues = false;
+        Ok(reach)
     }
 
     /// For a disk that is too full for a checkpoint: keeps the end of each queue whose last message is in `segment`.
     pub(super) fn note_ends_in(&mut self, segment: &Range<PhysicalOffset>) -> Result<()> {
         // The other queues' ends follow from their later units.
         self.syncer.sync()?;
-        let recorded = |topic: &str, id| Some(self.last.state.as_ref()?.topics.get(topic)?.get(&id)?.end);
+        let state = if self.last.state.is_some() { inventory::read_state(&self.paths, None)?.0 } else { None };
+        let recorded = |topic: &str, id| Some(state.as_ref()?.topics.get(topic)?.get(&id)?.end);
         let mut ends = Vec::new();
         for (topic, id, queue) in self.view.catalog.queues() {
             let state = QueueState::of(&queue)
@@ -133,15 +160,19 @@ impl Checkpointer {
         Ok(fs::remove_file(&self.paths.abort())?)
     }
 
-    /// Appends wait only while each queue's end is copied. The rest changes only under the upkeep lock.
-    fn snapshot(&self) -> Result<(State, Vec<ListedQueue>)> {
+    /// The state, and the queues that may have changed since the last. Appends wait only while those queues' ends are
+    /// copied. The rest changes only under the upkeep lock.
+    fn snapshot(&self, is_of_all: bool) -> Result<(State, Vec<ListedQueue>)> {
         let View { log, catalog, sizes, .. } = &*self.view;
         let version = catalog.version();
-        let mut queues = catalog.queues();
+        let mut queues = if is_of_all { catalog.queues() } else { Vec::new() };
         let mut ends = Vec::with_capacity(queues.len());
 
-        let appending = self.writer.lock()?;
-        if catalog.version() != version {
+        let mut appending = self.writer.lock()?;
+        let changed = appending.dispatcher.take_changed();
+        if !is_of_all {
+            queues = changed;
+        } else if catalog.version() != version {
             queues = catalog.queues();
         }
         ends.extend(queues.iter().map(|(.., queue)| (queue.max_offset(), queue.last_physical_offset())));
@@ -164,10 +195,15 @@ impl Checkpointer {
 
         state.deleted = catalog.deletions();
         state.deleted.retain(|_, before| *before > state.log_start || is_cleanup_pending);
-        state.topics = by_topic(&queues, |position, queue| {
-            let (end, last) = ends[position];
-            Some(QueueState { first: queue.first_offset(), end, last: last? })
-        });
+        if let Some(last) = self.last.state.as_ref().filter(|_| !is_of_all) {
+            state.topics = last.topics.clone();
+        }
+        for ((topic, id, queue), (end, last)) in queues.iter().zip(ends) {
+            if let Some(last) = last {
+                let first = queue.first_offset();
+                state.topics.entry(topic.to_string()).or_default().insert(*id, QueueState { first, end, last });
+            }
+        }
         Ok((state, queues))
     }
 }

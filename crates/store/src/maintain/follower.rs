@@ -15,12 +15,15 @@ use crate::derive::catalog::Catalog;
 use crate::derive::replay::Replay;
 use crate::disk::inventory::log_options;
 use crate::disk::paths::Paths;
-use crate::disk::state_file::{self, State};
+use crate::disk::state_file::{self, StateFile};
 use crate::state::positions::Positions;
 use crate::state::view::{Current, View};
 use crate::{Error, ErrorKind, Options, PhysicalOffset, Result};
 
 const POLL: Duration = Duration::from_millis(2);
+/// Once no unit has come for this long, each pause is twice the last, up to the next bound.
+const BUSY_FOR: Duration = Duration::from_secs(1);
+const IDLE_POLL: Duration = Duration::from_millis(125);
 /// How often to look for deletions, pruning and damage.
 const REVIEW: Duration = Duration::from_millis(250);
 /// How many units are taken in before readers are told.
@@ -46,6 +49,7 @@ pub(crate) struct Follower {
     replay: Replay,
     reopen_at: u64,
     reviewed: Instant,
+    pace: Pace,
     state_changed: Option<SystemTime>,
 }
 
@@ -59,6 +63,26 @@ struct Seen {
 impl Seen {
     fn in_log(log: &CommitLog, end: PhysicalOffset) -> Result<Self> {
         Ok(Self { end, fingerprint: state_file::fingerprint(log, end)? })
+    }
+}
+
+#[derive(Default)]
+struct Pace {
+    busy_until: Option<Instant>,
+    pause: Duration,
+}
+
+impl Pace {
+    fn pause_after(&mut self, taken: u64, now: Instant) -> Duration {
+        if taken > 0 {
+            self.busy_until = Some(now + BUSY_FOR);
+        }
+        self.pause = match taken {
+            BATCH_UNITS => Duration::ZERO,
+            _ if self.busy_until > Some(now) => POLL,
+            _ => (2 * self.pause).clamp(POLL, IDLE_POLL),
+        };
+        self.pause
     }
 }
 
@@ -92,6 +116,7 @@ impl Follower {
             reopen_at: next_reopening(&replay),
             replay,
             reviewed: Instant::now(),
+            pace: Pace::default(),
             state_changed: None,
         })
     }
@@ -115,6 +140,7 @@ impl Follower {
         let view = self.current.view();
         let version = view.catalog.version();
         let taken = self.take_units()?;
+        let pause = self.pace.pause_after(taken, Instant::now());
         // What does not follow on from the queues in memory may follow on from those on the disk.
         let is_out_of_step = self.replay.is_undecided || self.replay.gaps.is_any_unexplained;
         // A new queue may belong to a topic that was deleted and used again. Readers start again when they learn of a
@@ -144,7 +170,7 @@ impl Follower {
             *view.index_files.lock().unwrap_or_else(PoisonError::into_inner) = self.replay.dispatcher.index().state();
             self.positions.reload(&view.catalog)?;
         }
-        Ok(if taken == BATCH_UNITS { Duration::ZERO } else { POLL })
+        Ok(pause)
     }
 
     /// Stops at a unit whose place is undecided, since `is_undecided` tells only of the last.
@@ -190,9 +216,9 @@ impl Follower {
         if changed.is_some() && changed == self.state_changed {
             return Ok(false);
         }
-        let state = match State::read(&self.paths) {
+        let state = match StateFile::read(&self.paths) {
             Err(error) if error.kind() == ErrorKind::Damaged => None,
-            other => other?,
+            other => other?.map(|file| file.state),
         };
         self.state_changed = changed.filter(|time| !time.elapsed().is_ok_and(|age| age < SETTLED_AFTER));
         Ok(state.is_some_and(|state| state.deleted.iter().any(|(topic, &before)| before > known.deleted_before(topic))))
@@ -217,5 +243,23 @@ impl Follower {
         self.replay = recovered.replay;
         self.current.replace(view);
         Ok(POLL)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn polling_stays_quick_for_a_second_after_a_unit_and_then_falls_below_ten_a_second() {
+        let (mut pace, start) = (Pace::default(), Instant::now());
+        let mut now = start + pace.pause_after(1, start);
+        let mut polls = [0; 3];
+        while let Some(count) = polls.get_mut((now - start).as_secs() as usize) {
+            *count += 1;
+            now += pace.pause_after(0, now);
+        }
+        assert_eq!((polls[0], polls[2]), (499, 8));
+        assert_eq!(pace.pause_after(1, now), POLL);
     }
 }

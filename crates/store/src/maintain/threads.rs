@@ -17,6 +17,7 @@ use crate::write::writer::Writer;
 use crate::{Error, ErrorKind, Options, Result};
 
 const UPKEEP_TICK: Duration = Duration::from_millis(250);
+/// Retention is also applied at the first tick after the log has rolled.
 const PRUNE_INTERVAL: Duration = Duration::from_secs(1);
 /// A checkpoint follows once recovery would have this much to redo, or two segments' worth, or else after some time.
 const CHECKPOINT_BYTES: u64 = 16 << 20;
@@ -109,6 +110,7 @@ impl Threads {
             segment::never_preempt();
             let mut checkpointed = Instant::now();
             let mut pruned = Instant::now();
+            let mut pruned_in_segment = 0;
             let mut rest = Duration::ZERO;
             while stopped.recv_timeout(UPKEEP_TICK) == Err(RecvTimeoutError::Timeout) && !log.has_failed() {
                 report("saving the groups' positions", positions.save());
@@ -125,7 +127,11 @@ impl Threads {
                     checkpointed = Instant::now();
                     rest = started.elapsed() * CHECKPOINT_REST;
                 }
-                if options.retention.drops_anything() && pruned.elapsed() >= PRUNE_INTERVAL {
+                let segment = log.end().get() / log.segment_bytes();
+                if options.retention.drops_anything()
+                    && (segment != pruned_in_segment || pruned.elapsed() >= PRUNE_INTERVAL)
+                {
+                    pruned_in_segment = segment;
                     report("retention", upkeep.prune(&options.retention).map(drop));
                     pruned = Instant::now();
                 }

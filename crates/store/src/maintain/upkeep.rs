@@ -69,13 +69,9 @@ impl Upkeep {
             queue.trim_files()?;
             self.cleanup.untrimmed.pop();
         }
-        // A deletion is recorded before its files go, or recovery would bring them back.
+        self.checkpointer.needs_all_queues = true;
         self.checkpointer.checkpoint()?;
-        while let Some(topic) = self.cleanup.unremoved.last() {
-            fs::remove_dir_all(&self.checkpointer.paths.queues().join(topic))?;
-            self.cleanup.unremoved.pop();
-        }
-        self.positions.save()?;
+        self.remove_deleted()?;
         writer.lock()?.is_cleanup_pending = false;
         Ok(())
     }
@@ -99,19 +95,37 @@ impl Upkeep {
         if !view.catalog.has_messages(topic) {
             return Ok(false);
         }
-        // Appends now wait. Nothing else changes until the deletion is durable, or a failure could leave half of it.
-        self.checkpointer.writer.lock()?.is_cleanup_pending = true;
-        self.checkpointer.checkpoint_without(Some(topic))?;
+        let writer = self.checkpointer.writer.clone();
+        writer.lock()?.deleting = Some(topic.into());
+        let outcome = self.record_and_remove(topic);
+        let mut appending = writer.lock()?;
+        appending.deleting = None;
+        // The disk may hold half of the deletion, so now all appends wait until it agrees with the catalog.
+        appending.is_cleanup_pending |= outcome.is_err();
+        outcome.map(|()| true)
+    }
 
-        let queues = view.catalog.queues_of(topic, None);
+    /// Appends to the topic wait meanwhile. Nothing else changes until the deletion is durable.
+    fn record_and_remove(&mut self, topic: &str) -> Result<()> {
+        let before = self.checkpointer.checkpoint_without(Some(topic))?;
+        let queues = self.checkpointer.view.catalog.queues_of(topic, None);
         let mut appending = self.checkpointer.writer.lock()?;
-        self.positions.remove_topic(topic, || appending.dispatcher.delete_topic(topic, view.log.end()));
+        self.positions.remove_topic(topic, || appending.dispatcher.delete_topic(topic, before));
         drop(appending);
         // A write-out that is still to come must find nothing to bring the directory back with.
         queues.iter().for_each(|(_, queue)| queue.restart_at(0.into()));
         self.cleanup.unremoved.push(topic.to_owned());
         tracing::info!(topic, "deleted a topic");
-        self.apply_pending_cleanup().map(|()| true)
+        self.remove_deleted()
+    }
+
+    /// A deletion must be recorded before its files go, or recovery would bring them back.
+    fn remove_deleted(&mut self) -> Result<()> {
+        while let Some(topic) = self.cleanup.unremoved.last() {
+            fs::remove_dir_all(&self.checkpointer.paths.queues().join(topic))?;
+            self.cleanup.unremoved.pop();
+        }
+        self.positions.save()
     }
 
     pub(crate) fn prune(&mut self, retention: &Retention) -> Result<Pruned> {
@@ -137,7 +151,12 @@ impl Upkeep {
             }
         }
         self.remove_segments(start)?;
-        view.catalog.queues().iter().try_for_each(|(.., queue)| queue.remove_expired(start))?;
+        for (.., queue) in view.catalog.queues() {
+            let first = queue.first_offset();
+            let outcome = queue.remove_expired(start);
+            self.checkpointer.needs_all_queues |= queue.first_offset() != first;
+            outcome?;
+        }
         view.index.remove_expired(start)?;
         self.newest_in.retain(|&segment, _| segment >= start);
         if unless_disk_full(self.apply_pending_cleanup().and_then(|()| self.checkpointer.checkpoint()))?.is_some() {
@@ -158,7 +177,7 @@ impl Upkeep {
     pub(crate) fn close(&mut self) -> Result<()> {
         self.apply_pending_cleanup()?;
         self.checkpointer.checkpoint()?;
-        self.positions.save()?;
+        self.positions.save_for_broker()?;
         self.checkpointer.mark_closed()
     }
 }

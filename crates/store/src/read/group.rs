@@ -69,7 +69,8 @@ impl Group {
 
     /// Reads one queue, from the group's position or else from its oldest message.
     pub fn read_queue(&self, topic: &str, queue_id: u32) -> Reader {
-        Reader::new(&self.source, topic, Some(queue_id), || self.source.positions.of(topic, &self.name))
+        let start = || self.position(topic, queue_id).map(|offset| (queue_id, offset)).into_iter().collect();
+        Reader::new(&self.source, topic, Some(queue_id), start)
     }
 
     /// Durably moves the group past all that `reader` has yielded or passed over.
@@ -91,16 +92,15 @@ impl Group {
         if !reader.is_of(&self.source) {
             return Err(Error::new(ErrorKind::InvalidInput, "the reader belongs to another store"));
         }
-        let (positions, generation) = reader.positions();
         let catalog = &self.source.current.view().catalog;
         let topic = reader.topic();
         // A reader can be told to start past the end, and has then read nothing there.
         let is_reached = |&(id, offset): &(u32, QueueOffset)| {
             catalog.queue(topic, id).is_some_and(|queue| offset <= queue.max_offset())
         };
-        self.source
-            .positions
-            .set(topic, &self.name, positions.filter(is_reached), || catalog.generation_of(topic) == generation)
+        let positions = |since| reader.positions(since).filter(is_reached);
+        let still_applies = || catalog.generation_of(topic) == reader.generation();
+        self.source.positions.set(topic, &self.name, reader.mark(), positions, still_applies)
     }
 
     /// Durably makes `next` the offset that the group reads next in one queue.
@@ -141,13 +141,14 @@ impl Group {
             let queue = queue_id.map_or_else(String::new, |id| format!("queue {id} in "));
             return Err(Error::new(ErrorKind::NotFound, format!("there is no {queue}topic {topic:?}")));
         }
-        self.source.positions.set(topic, &self.name, positions, || view.catalog.generation_of(topic) == generation)?;
+        let still_applies = || view.catalog.generation_of(topic) == generation;
+        self.source.positions.set(topic, &self.name, None, |_| positions, still_applies)?;
         self.source.positions.save()
     }
 
     /// The offset that the group reads next in a queue, if it has committed one.
     pub fn position(&self, topic: &str, queue_id: u32) -> Option<QueueOffset> {
-        self.source.positions.of(topic, &self.name).remove(&queue_id)
+        self.source.positions.in_queue(topic, &self.name, queue_id)
     }
 
     /// How many of a topic's messages lie ahead of the group.

@@ -1,5 +1,6 @@
 //! Reads one queue, or all of a topic's in log order, and waits for more.
 
+mod moves;
 mod newest;
 
 use std::cmp::Reverse;
@@ -10,11 +11,13 @@ use std::time::Duration;
 
 use commitlog::Cursor;
 
+use self::moves::Moves;
 use super::queue_cursor::QueueCursor;
 use super::source::Source;
 use crate::base::signal::Signal;
 use crate::derive::catalog::Generation;
 use crate::state::origin::SameLog;
+use crate::state::positions::ReaderMark;
 use crate::state::view::View;
 use crate::{Error, ErrorKind, PhysicalOffset, QueueOffset, Result, StoredMessage, TagFilter, Timestamp};
 
@@ -40,6 +43,7 @@ pub struct Reader {
     starts: BTreeMap<u32, QueueOffset>,
     /// Sorted by id.
     queues: Vec<QueueCursor>,
+    moves: Moves,
     catalog_version: Option<u64>,
     /// The topic of this name that queues and starts are about.
     generation: Option<Generation>,
@@ -82,6 +86,7 @@ impl Reader {
             deleted_before: view.catalog.deleted_before(topic),
             starts: starts(),
             queues: Vec::new(),
+            moves: Moves::default(),
             catalog_version: None,
             round_end: PhysicalOffset::ZERO,
             unknown: Vec::new(),
@@ -173,9 +178,21 @@ impl Reader {
         is_held_up.then(|| self.source.syncer.missed_since(&mut self.missed_syncs)).flatten()
     }
 
-    /// How far each queue has been read, and in which topic of this name.
-    pub(crate) fn positions(&self) -> (impl Iterator<Item = (u32, QueueOffset)>, Option<Generation>) {
-        (self.queues.iter().filter_map(|place| Some((place.id, place.position()?))), self.generation)
+    /// How far each queue has been read. Those that have not moved since a [`mark`](Self::mark) may be left out.
+    pub(crate) fn positions(&self, since: Option<ReaderMark>) -> impl Iterator<Item = (u32, QueueOffset)> {
+        let moved = since.and_then(|mark| self.moves.since(mark));
+        let all = if moved.is_some() { &[] } else { &self.queues[..] };
+        let places = moved.into_iter().flatten().filter_map(|&index| self.queues.get(index)).chain(all);
+        places.filter_map(|place| Some((place.id, place.position()?)))
+    }
+
+    pub(crate) fn mark(&self) -> Option<ReaderMark> {
+        self.moves.mark()
+    }
+
+    /// Which topic of this name the positions are in.
+    pub(crate) fn generation(&self) -> Option<Generation> {
+        self.generation
     }
 
     pub(crate) fn is_of(&self, source: &Arc<Source>) -> bool {
@@ -223,6 +240,7 @@ impl Reader {
             let batch = (BUFFERED_ENTRIES >> self.queues.len().max(1).ilog2()).min(MAX_BATCH);
             let mut next = None;
             while let Some(&index) = self.unknown.last() {
+                self.moves.note(index);
                 let entry = self.queues[index].peek(view, &mut self.cursor, &self.topic, batch)?;
                 self.unknown.pop();
                 let Some((entry, offset)) = entry.map(|entry| (entry, entry.physical_offset())) else { continue };
@@ -251,6 +269,7 @@ impl Reader {
                 return Ok(None);
             };
             self.unknown.push(index);
+            self.moves.note(index);
             let place = &mut self.queues[index];
             if !self.tags.may_match(entry.tag_code()) {
                 place.pass(entry);
@@ -306,6 +325,7 @@ impl Reader {
         self.generation = self.generation.or_else(|| catalog.generation_of(&self.topic));
         let found = self.generation.map(|_| catalog.queues_of(&self.topic, self.only)).unwrap_or_default();
         let queue_of = |id| found.binary_search_by_key(&id, |(id, _)| *id).ok().map(|at| found[at].1.clone());
+        self.moves.restart(found.len());
         for place in &mut self.queues {
             queue_of(place.id).map_or(Ok(()), |queue| place.switch_to(queue))?;
         }
@@ -334,6 +354,7 @@ impl Reader {
             // What is written under this name from now on starts at offset 0.
             (self.deleted_before, self.queues, self.starts) = (deleted_before, Vec::new(), BTreeMap::new());
         }
+        self.moves.restart(self.queues.len());
         self.catalog_version = None;
         self.unknown.clear();
         self.ready.clear();

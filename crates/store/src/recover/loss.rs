@@ -10,7 +10,8 @@ pub(super) fn warnings(inventory: &Inventory) -> Vec<String> {
     let log = &inventory.log;
     let mut warnings = inventory.paths.layout.warnings();
     let damage = inventory.state_damage.iter();
-    warnings.extend(damage.map(|damage| format!("{damage}, and is ignored; deleted topics may come back")));
+    let risk = if inventory.state.is_none() { "; deleted topics may come back" } else { "" };
+    warnings.extend(damage.map(|damage| format!("{damage}, and is ignored{risk}")));
     warnings.extend(log.strays().map(|path| format!("{}: this is not a segment, and is ignored", path.display())));
     for pair in inventory.segments.windows(2).filter(|pair| pair[0].end < pair[1].start) {
         let path = log.path_of(pair[0].end);

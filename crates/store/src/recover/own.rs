@@ -32,7 +32,7 @@ fn plan_queues(plan: &mut Plan, state: &State, inventory: &Inventory) -> Result<
     let options = inventory.queue_options();
     let start = inventory.log.start();
     let mut are_whole = true;
-    for (topic, id, recorded) in &plan.former_ends {
+    for (topic, id, recorded) in plan.former_ends.iter().filter(|(topic, ..)| plan.catalog.admits(topic)) {
         let queue = options.open_at(inventory.paths.queue(topic, *id), recorded.end)?;
         are_whole &= recorded.last < start
             || QueueState::of(&queue).is_some_and(|stored| {

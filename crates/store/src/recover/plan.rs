@@ -10,7 +10,7 @@ use crate::derive::queue_states::queue_states;
 use crate::derive::walk::KnownEnd;
 use crate::disk::inventory::{Condition, Inventory};
 use crate::disk::state_file::{self, FormerEnd, Sizes, State};
-use crate::{PhysicalOffset, Result, Timestamp};
+use crate::{Options, PhysicalOffset, Result, Timestamp};
 
 pub(super) struct Plan {
     pub(super) sizes: Sizes,
@@ -31,13 +31,13 @@ pub(super) struct Plan {
 
 impl Plan {
     /// A plan that keeps nothing.
-    pub(super) fn new(inventory: &Inventory, sizes: Sizes, warnings: Vec<String>) -> Self {
+    pub(super) fn new(inventory: &Inventory, options: &Options, sizes: Sizes, warnings: Vec<String>) -> Self {
         let state = inventory.state.as_ref();
         let start = inventory.log.start();
         Self {
             sizes,
             is_own: false,
-            catalog: Arc::new(Catalog::with_deletions_of(state)),
+            catalog: Arc::new(Catalog::with_deletions_of(state).limited_to(options.only_topics.clone())),
             dispatched_end: start,
             queues_from: start,
             index_from: start,

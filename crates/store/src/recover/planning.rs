@@ -10,11 +10,13 @@ use crate::{Options, Result};
 pub(super) fn plan(inventory: &Inventory, options: &Options, rebuild_queues: bool) -> Result<(Plan, Survey)> {
     let mut warnings = loss::warnings(inventory);
     let survey = survey(inventory, options, &mut warnings)?;
-    let mut plan = Plan::new(inventory, inventory.sizes(survey.geometry()), warnings);
+    let mut plan = Plan::new(inventory, options, inventory.sizes(survey.geometry()), warnings);
     match inventory.current_state() {
         Some(state) if own::still_holds(state, inventory)? => own::plan(&mut plan, state, inventory, &survey)?,
         _ => foreign::plan(&mut plan, inventory, &survey, options.is_writable())?,
     }
+    plan.catalog.drop_unadmitted();
+    plan.former_ends.retain(|(topic, ..)| plan.catalog.admits(topic));
     let start = inventory.log.start();
     plan.queues_from = if rebuild_queues { start } else { plan.queues_from.max(start) };
     plan.index_from = plan.index_from.max(start);

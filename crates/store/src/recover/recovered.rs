@@ -34,7 +34,7 @@ pub(crate) struct Recovered {
 pub(crate) struct LastCheckpoint {
     /// Whether the `abort` file is durable. It is not if the store was opened on a full disk.
     pub(crate) is_marked_open: bool,
-    /// What the state file holds.
+    /// After the first checkpoint, it has only the queues that the state file itself holds.
     pub(crate) state: Option<State>,
     /// The log's time in RocketMQ's `checkpoint` file.
     pub(crate) rocketmq_time: Timestamp,

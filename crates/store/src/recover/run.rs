@@ -8,7 +8,7 @@ use segment::fs;
 
 use super::plan::Plan;
 use super::recovered::{LastCheckpoint, Recovered};
-use super::{loss, planning};
+use super::{loss, own, planning};
 use crate::base::error::unless_disk_full;
 use crate::derive::broker_deletions::BrokerDeletions;
 use crate::derive::dispatch::Dispatcher;
@@ -32,7 +32,7 @@ pub(crate) fn recover(paths: &Paths, options: &Options) -> Result<Recovered> {
     }
     let mut first_try: Option<Plan> = None;
     loop {
-        let inventory = Inventory::read(paths, options, condition, None)?;
+        let inventory = read_inventory(paths, options, condition)?;
         let lost_log = match loss::lost_log(&inventory)? {
             Some(error) if options.is_writable() => return Err(error),
             other => other.map(|error| error.to_string()),
@@ -55,11 +55,22 @@ pub(crate) fn recover(paths: &Paths, options: &Options) -> Result<Recovered> {
     }
 }
 
+/// Only our own record tells where to start without a look at every queue.
+fn read_inventory(paths: &Paths, options: &Options, condition: Condition) -> Result<Inventory> {
+    if let Some(only) = &options.only_topics {
+        let inventory = Inventory::read_topics(paths, options, condition, None, Some(only))?;
+        if inventory.current_state().map_or(Ok(false), |state| own::still_holds(state, &inventory))? {
+            return Ok(inventory);
+        }
+    }
+    Inventory::read(paths, options, condition, None)
+}
+
 /// From here on a writer changes the disk, so the next recovery must know to start no later than this one.
 fn begin_writing(inventory: &Inventory, options: &Options, plan: &Plan) -> Result<LastCheckpoint> {
     let paths = &inventory.paths;
-    let mut last =
-        LastCheckpoint { is_marked_open: false, state: inventory.state.clone(), rocketmq_time: inventory.flushed.log };
+    let state = inventory.state.as_ref().filter(|_| options.is_writable() && inventory.state_damage.is_none()).cloned();
+    let mut last = LastCheckpoint { is_marked_open: false, state, rocketmq_time: inventory.flushed.log };
     if options.is_writable() {
         fs::remove_dir_all(&paths.staging())?;
         for dir in [paths.log(), paths.queues(), paths.index(), paths.own()] {

@@ -30,7 +30,8 @@ impl TrustedRange {
     }
 
     pub(crate) fn by_recovery(inventory: &Inventory, options: &Options) -> Result<Self> {
-        let (plan, _) = planning::plan(inventory, &options.clone().read_only(true), false)?;
+        let (plan, _) =
+            planning::plan(inventory, &Options { read_only: true, only_topics: None, ..options.clone() }, false)?;
         Ok(Self {
             queues_end: plan.queues_from,
             index_end: plan.index_from,

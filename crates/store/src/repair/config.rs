@@ -12,6 +12,7 @@ use crate::broker::refusals::compacted_on_disk;
 use crate::broker::system_topics::{DELAY_TOPIC, is_system_topic};
 use crate::broker::topics::BrokerTopics;
 use crate::disk::paths::Paths;
+use crate::state::position_journal::{self, StoredJournal};
 use crate::verify::broker::{DamagedFile, QueueEnds};
 
 pub(super) fn describe(file: &DamagedFile) -> String {
@@ -45,20 +46,26 @@ pub(super) fn mend(paths: &Paths, file: &DamagedFile, log: &CommitLog, ends: &Qu
     replace(paths, TOPICS, &topics.next_version(), saved)
 }
 
-/// Moves each position that lies past its queue's end back to it.
+/// Moves each position that lies past its queue's end back to it, and leaves them all in the file that a broker reads.
 pub(super) fn fit_positions(paths: &Paths, ends: &QueueEnds, saved: &Saved) -> Result<()> {
     let fit = |topic: &str, id: i32, offset: &mut i64| {
         let end = ends.get(&(topic.to_owned(), id.cast_unsigned())).map(|&end| end as i64).filter(|end| end < offset);
         end.map(|end| *offset = end).is_some()
     };
+    let journal = StoredJournal::read(paths)?;
     if let Ok(Some(mut file)) = config::load::<OffsetFile>(&paths.config(), POSITIONS)?.content {
-        let mut is_changed = false;
+        let mut is_changed = journal.is_some();
+        journal.iter().filter_map(|journal| journal.apply_to(&mut file, paths)).for_each(|it| tracing::warn!("{it}"));
         for (key, offsets) in &mut file.table {
             let topic = key.split('@').next().unwrap_or_default();
             offsets.iter_mut().for_each(|(&id, offset)| is_changed |= fit(topic, id, offset));
         }
         if is_changed {
             replace(paths, POSITIONS, file.to_text().as_bytes(), saved)?;
+        }
+        if journal.is_some() {
+            saved.copy(&paths.position_journal(), std::iter::once(0..u64::MAX))?;
+            position_journal::remove(paths)?;
         }
     }
     if let Ok(Some(mut file)) = config::load::<DelayFile>(&paths.config(), DELAY_POSITIONS)?.content {

@@ -1,6 +1,6 @@
 //! Tells a read-only store that another process has replaced or removed the files that it opened.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -10,7 +10,7 @@ use segment::fs;
 
 use crate::derive::catalog::Catalog;
 use crate::disk::paths::Paths;
-use crate::disk::state_file::State;
+use crate::disk::state_file::StateFile;
 use crate::{Error, ErrorKind, PhysicalOffset, Result};
 
 /// A directory's device, inode and birth time. An inode alone is soon used again.
@@ -29,10 +29,10 @@ pub(crate) struct Origin {
 }
 
 impl Origin {
-    pub(crate) fn note(paths: &Paths) -> Result<Self> {
+    pub(crate) fn note(paths: &Paths, only: Option<&BTreeSet<String>>) -> Result<Self> {
         let mut topics = BTreeMap::new();
-        for topic in fs::list(&paths.queues())? {
-            topics.extend(topic.name().map(str::to_owned).zip(identity(&topic.path)?));
+        for topic in paths.list_topics(only)? {
+            topics.extend(identity(&paths.queues().join(&topic))?.map(|dir| (topic, dir)));
         }
         Ok(Self {
             queues: identity(&paths.queues())?,
@@ -78,7 +78,7 @@ impl Origin {
             return Err(self.changed("the store's queues or index were rebuilt"));
         }
         // We record a deletion before the files go. RocketMQ only removes them.
-        let state = State::read(&self.paths).unwrap_or(None);
+        let state = StateFile::read(&self.paths).unwrap_or(None).map(|file| file.state);
         if state.is_some_and(|state| state.deleted.get(topic) > Some(&catalog.deleted_before(topic)))
             || has_changed(self.topics.get(topic).copied(), &self.paths.queues().join(topic))?
         {

@@ -5,8 +5,10 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use foldhash::HashMap;
 use segment::fs;
 
+use super::position_journal::{self, Changes, Journal, StoredJournal};
 use crate::broker::config::{self, MAX_FILE_BYTES, POSITIONS};
 use crate::broker::offset_file::OffsetFile;
 use crate::derive::catalog::Catalog;
@@ -15,14 +17,19 @@ use crate::{Error, ErrorKind, QueueOffset, Result};
 
 pub(crate) type QueuePositions = BTreeMap<u32, QueueOffset>;
 
+/// A moment in the life of one reader. It lets the next commit take only the queues that were read since.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct ReaderMark {
+    pub(crate) epoch: u64,
+    pub(crate) moves: usize,
+}
+
 #[derive(Debug)]
 pub(crate) struct Positions {
-    path: PathBuf,
-    staging: PathBuf,
-    copies: PathBuf,
+    paths: Paths,
     table: Mutex<Table>,
-    /// The version that is on the disk, or `None` once the store is closed. Held while saving.
-    saved: Mutex<Option<u64>>,
+    /// `None` once the store is closed. Held while saving.
+    saved: Mutex<Option<Saved>>,
 }
 
 #[derive(Debug)]
@@ -30,27 +37,33 @@ struct Table {
     /// A file that makes no sense is never written over: groups fail instead, and the rest of the store works.
     file: Result<OffsetFile>,
     version: u64,
+    unsaved: Changes,
+    /// By key, if nothing but that reader's commit has changed it since.
+    marks: HashMap<String, ReaderMark>,
     /// Positions were moved back, so the file is copied before it is first replaced.
     is_copy_due: bool,
 }
 
+/// What is on the disk.
+#[derive(Debug)]
+struct Saved {
+    version: u64,
+    /// `None` if the next save must write the whole file.
+    journal: Option<Journal>,
+    may_have_journal: bool,
+}
+
 impl Positions {
     pub(crate) fn load(paths: &Paths, catalog: &Catalog, warnings: &mut Vec<String>) -> Result<Self> {
-        let path = paths.positions();
-        let table = Mutex::new(read_table(&path, catalog, warnings)?);
-        Ok(Self {
-            path,
-            staging: paths.staging(),
-            copies: paths.own().join("saved"),
-            table,
-            saved: Mutex::new(Some(0)),
-        })
+        let (table, may_have_journal) = read_table(paths, catalog, warnings)?;
+        let saved = Saved { version: 0, journal: None, may_have_journal };
+        Ok(Self { paths: paths.clone(), table: Mutex::new(table), saved: Mutex::new(Some(saved)) })
     }
 
     /// What a writer has to say if loading moved positions back.
     pub(crate) fn warning(&self) -> Result<Option<String>> {
         let cause = "some positions lie past the ends of their queues, and are moved back; the file is first copied to";
-        Ok(self.due_copy()?.map(|copy| format!("{}: {cause} {}", self.path.display(), copy.display())))
+        Ok(self.due_copy()?.map(|copy| format!("{}: {cause} {}", self.paths.positions().display(), copy.display())))
     }
 
     fn due_copy(&self) -> Result<Option<PathBuf>> {
@@ -60,13 +73,14 @@ impl Positions {
         let number = |entry: &fs::DirEntry| {
             entry.name()?.strip_prefix("consumerOffset-")?.strip_suffix(".json")?.parse::<u32>().ok()
         };
-        let last = fs::list(&self.copies)?.iter().filter_map(number).max().unwrap_or(0);
-        Ok(Some(self.copies.join(format!("consumerOffset-{}.json", u64::from(last) + 1))))
+        let copies = self.paths.own().join("saved");
+        let last = fs::list(&copies)?.iter().filter_map(number).max().unwrap_or(0);
+        Ok(Some(copies.join(format!("consumerOffset-{}.json", u64::from(last) + 1))))
     }
 
     /// Takes in what a writer in another process has committed.
     pub(crate) fn reload(&self, catalog: &Catalog) -> Result<()> {
-        *self.table() = read_table(&self.path, catalog, &mut Vec::new())?;
+        *self.table() = read_table(&self.paths, catalog, &mut Vec::new())?.0;
         Ok(())
     }
 
@@ -80,6 +94,12 @@ impl Positions {
         table.file.as_ref().ok().and_then(|file| file.table.get(&key(topic, group))).map(typed).unwrap_or_default()
     }
 
+    pub(crate) fn in_queue(&self, topic: &str, group: &str, queue_id: u32) -> Option<QueueOffset> {
+        let offset =
+            *self.table().file.as_ref().ok()?.table.get(&key(topic, group))?.get(&queue_id.try_into().ok()?)?;
+        offset.try_into().ok().map(QueueOffset::new)
+    }
+
     /// By topic and group.
     pub(crate) fn all(&self) -> Result<Vec<(String, String, QueuePositions)>> {
         let table = self.table();
@@ -90,76 +110,138 @@ impl Positions {
         Ok(entries.filter_map(split).collect())
     }
 
-    /// `still_applies` is asked under the lock, so a deletion of the topic cannot come between it and the change.
-    pub(crate) fn set(
+    /// `positions` is given the mark of the last commit, and may leave out what has not moved since. `still_applies` is
+    /// asked under the lock, so a deletion of the topic cannot come between it and the change.
+    pub(crate) fn set<P: IntoIterator<Item = (u32, QueueOffset)>>(
         &self,
         topic: &str,
         group: &str,
-        positions: impl IntoIterator<Item = (u32, QueueOffset)>,
+        mark: Option<ReaderMark>,
+        positions: impl FnOnce(Option<ReaderMark>) -> P,
         still_applies: impl FnOnce() -> bool,
     ) -> Result<()> {
-        let mut positions = positions.into_iter().peekable();
-        self.change(|file| {
-            if positions.peek().is_none() || !still_applies() {
-                return false;
+        let key = key(topic, group);
+        let Table { file, version, unsaved, marks, .. } = &mut *self.table();
+        let file = file.as_mut().map_err(|error| error.clone())?;
+        let mut positions = positions(marks.get(&key).copied()).into_iter().peekable();
+        if positions.peek().is_none() || !still_applies() {
+            return Ok(());
+        }
+        let queues = file.table.entry(key.clone()).or_default();
+        for (id, offset) in positions.map(|(id, offset)| (id.cast_signed(), offset.get().cast_signed())) {
+            if queues.insert(id, offset) != Some(offset) {
+                unsaved.note_move(&key, id, offset);
+                *version += 1;
             }
-            let queues = file.table.entry(key(topic, group)).or_default();
-            let stored = positions.map(|(id, offset)| (id.cast_signed(), offset.get().cast_signed()));
-            stored.filter(|&(id, offset)| queues.insert(id, offset) != Some(offset)).count() > 0
-        })
+        }
+        match mark {
+            Some(mark) => marks.insert(key, mark),
+            None => marks.remove(&key),
+        };
+        Ok(())
     }
 
     /// `delete` runs under the lock, or a new reader could take the old positions for those of the name's next topic.
     pub(crate) fn remove_topic(&self, topic: &str, delete: impl FnOnce()) {
         let mut table = self.table();
         delete();
+        let prefix = key(topic, "");
         // If the file makes no sense, opening the store drops these positions once it does.
-        table.version += u64::from(table.file.as_mut().is_ok_and(|file| remove(file, |own, _| own == topic)));
+        let from_prefix = table.file.iter().flat_map(|file| file.table.range(prefix.clone()..).map(|(key, _)| key));
+        let keys = from_prefix.take_while(|key| key.starts_with(&prefix)).cloned().collect();
+        table.remove_keys(keys);
     }
 
     pub(crate) fn remove(&self, is_removed: impl Fn(&str, &str) -> bool) -> Result<()> {
-        self.change(|file| remove(file, is_removed))
-    }
-
-    fn change(&self, change: impl FnOnce(&mut OffsetFile) -> bool) -> Result<()> {
-        let mut table = self.table();
-        table.version += u64::from(change(table.file.as_mut().map_err(|error| error.clone())?));
-        Ok(())
+        self.check().map(|()| self.table().remove(is_removed))
     }
 
     /// Makes all changes so far durable. Callers that wait at the same time share one write.
     pub(crate) fn save(&self) -> Result<()> {
+        self.save_as(false)
+    }
+
+    /// Like [`save`](Self::save), and leaves them all in the file that a broker reads.
+    pub(crate) fn save_for_broker(&self) -> Result<()> {
+        self.save_as(true)
+    }
+
+    fn save_as(&self, is_for_broker: bool) -> Result<()> {
         let wanted = self.table().version;
         let mut saved = self.saved.lock().unwrap_or_else(PoisonError::into_inner);
-        match *saved {
-            Some(saved) if saved >= wanted => return Ok(()),
-            Some(_) => {}
-            None => return Err(Error::in_file(ErrorKind::Closed, &self.path, "the store is closed")),
+        let closed = || Error::in_file(ErrorKind::Closed, &self.paths.positions(), "the store is closed");
+        let saved = saved.as_mut().ok_or_else(closed)?;
+        let has_lines = saved.journal.as_ref().is_some_and(|journal| !journal.is_empty());
+        if saved.version >= wanted && !(is_for_broker && has_lines) {
+            return Ok(());
         }
+        // After any failure from here on, the next save writes the whole file.
+        if let Some(journal) = saved.journal.take().filter(|_| !is_for_broker) {
+            let (changes, version) = self.table().take_unsaved();
+            let had_journal = std::mem::replace(&mut saved.may_have_journal, true);
+            saved.journal = journal.add(&changes, &self.paths)?;
+            if saved.journal.is_some() {
+                saved.version = version;
+                return Ok(());
+            }
+            saved.may_have_journal = had_journal;
+        }
+        saved.version = 0;
         let (text, version) = {
-            let table = self.table();
-            (table.file.as_ref().map_err(Error::clone)?.to_text(), table.version)
+            let mut table = self.table();
+            (table.file.as_ref().map_err(Error::clone)?.to_text(), table.take_unsaved().1)
         };
+        self.write_file(&text)?;
+        if saved.may_have_journal {
+            position_journal::remove(&self.paths)?;
+        }
+        *saved = Saved { version, journal: Some(Journal::after(&text)), may_have_journal: false };
+        Ok(())
+    }
+
+    fn write_file(&self, text: &str) -> Result<()> {
+        let path = self.paths.positions();
+        let staging = self.paths.staging();
         if let Some(copy) = self.due_copy()? {
-            fs::create_dir_durably(&self.copies)?;
-            fs::replace(&copy, &self.staging, &fs::read(&self.path, MAX_FILE_BYTES)?.unwrap_or_default())?;
+            copy.parent().map_or(Ok(()), fs::create_dir_durably)?;
+            fs::replace(&copy, &staging, &fs::read(&path, MAX_FILE_BYTES)?.unwrap_or_default())?;
             self.table().is_copy_due = false;
         }
-        self.path.parent().map_or(Ok(()), fs::create_dir_durably)?;
-        fs::replace(&self.path, &self.staging, text.as_bytes())?;
-        *saved = Some(version);
-        Ok(())
+        fs::create_dir_durably(&self.paths.config())?;
+        Ok(fs::replace(&path, &staging, text.as_bytes())?)
     }
 
     /// Saves, and sees to it that a group that outlives the store writes nothing without the lock.
     pub(crate) fn close(&self) -> Result<()> {
-        let outcome = self.save();
+        let outcome = self.save_for_broker();
         *self.saved.lock().unwrap_or_else(PoisonError::into_inner) = None;
         outcome
     }
 
     fn table(&self) -> MutexGuard<'_, Table> {
         self.table.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Table {
+    /// With the version that they lead to.
+    fn take_unsaved(&mut self) -> (Changes, u64) {
+        (std::mem::take(&mut self.unsaved), self.version)
+    }
+
+    fn remove(&mut self, is_removed: impl Fn(&str, &str) -> bool) {
+        let keys = self.file.iter().flat_map(|file| file.table.keys());
+        let removed = keys.filter(|key| key.split_once('@').is_some_and(|(topic, group)| is_removed(topic, group)));
+        self.remove_keys(removed.cloned().collect());
+    }
+
+    fn remove_keys(&mut self, keys: Vec<String>) {
+        for key in keys {
+            self.file.iter_mut().for_each(|file| _ = file.table.remove(&key));
+            self.marks.remove(&key);
+            self.unsaved.note_removal(key);
+            self.version += 1;
+        }
     }
 }
 
@@ -172,12 +254,6 @@ fn key(topic: &str, group: &str) -> String {
     format!("{topic}@{group}")
 }
 
-fn remove(file: &mut OffsetFile, is_removed: impl Fn(&str, &str) -> bool) -> bool {
-    let before = file.table.len();
-    file.table.retain(|key, _| !key.split_once('@').is_some_and(|(topic, group)| is_removed(topic, group)));
-    file.table.len() < before
-}
-
 fn typed(queues: &BTreeMap<i32, i64>) -> QueuePositions {
     queues
         .iter()
@@ -185,16 +261,25 @@ fn typed(queues: &BTreeMap<i32, i64>) -> QueuePositions {
         .collect()
 }
 
-fn read_table(path: &Path, catalog: &Catalog, warnings: &mut Vec<String>) -> Result<Table> {
-    let mut file = read_file(path, warnings)?;
+/// Also says whether there was a journal.
+fn read_table(paths: &Paths, catalog: &Catalog, warnings: &mut Vec<String>) -> Result<(Table, bool)> {
+    let journal = StoredJournal::read(paths)?;
+    let mut file = read_file(&paths.positions(), warnings)?;
     if let Err(error) = &file {
         let until = if error.kind() == ErrorKind::Damaged { " until the store is repaired" } else { "" };
         warnings.push(format!("{error}; consumer groups cannot be used{until}"));
     }
-    let is_deleted = |topic: &str, _: &str| catalog.deleted_before(topic).get() > 0 && !catalog.has_messages(topic);
-    let has_removed = file.as_mut().is_ok_and(|file| remove(file, is_deleted));
-    let has_moved = file.as_mut().is_ok_and(|file| fit(file, catalog));
-    Ok(Table { file, version: u64::from(has_removed || has_moved), is_copy_due: has_moved })
+    let mut version = 0;
+    if let (Some(journal), Ok(file)) = (&journal, &mut file) {
+        warnings.extend(journal.apply_to(file, paths));
+        version += 1;
+    }
+    let mut table = Table { file, version, unsaved: Changes::default(), marks: HashMap::default(), is_copy_due: false };
+    let is_deleted = |topic: &str| catalog.deleted_before(topic).get() > 0 && !catalog.has_messages(topic);
+    table.remove(|topic, _| !catalog.admits(topic) || is_deleted(topic));
+    table.is_copy_due = table.file.as_mut().is_ok_and(|file| fit(file, catalog));
+    table.version += u64::from(table.is_copy_due);
+    Ok((table, journal.is_some()))
 }
 
 fn read_file(path: &Path, warnings: &mut Vec<String>) -> Result<Result<OffsetFile>> {

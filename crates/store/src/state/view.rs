@@ -35,7 +35,7 @@ pub(crate) struct View {
 
 impl View {
     pub(crate) fn open_read_only(paths: &Paths, options: &Options) -> Result<(Self, Recovered)> {
-        let origin = Origin::note(paths)?;
+        let origin = Origin::note(paths, options.only_topics.as_ref())?;
         let recovered = recover(paths, options)?;
         Ok((Self::new(&recovered, recovered.log.clone(), Some(origin)), recovered))
     }

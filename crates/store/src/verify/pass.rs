@@ -13,7 +13,7 @@ use super::timers;
 use crate::derive::placeholder::is_placeholder;
 use crate::disk::inventory::{Condition, Inventory};
 use crate::disk::paths::Paths;
-use crate::disk::state_file::State;
+use crate::disk::state_file::{State, StateFile};
 use crate::{Options, PhysicalOffset, Result, Timestamp};
 
 pub(crate) const PROGRESS_BYTES: u64 = 4 << 20;
@@ -61,7 +61,8 @@ pub(crate) fn diagnose(paths: &Paths, options: &Options, progress: &mut dyn FnMu
 fn has_changed(inventory: &Inventory) -> Result<bool> {
     let deleted = |state: Option<&State>| state.map(|state| state.deleted.clone());
     Ok(Condition::of(&inventory.paths)? != inventory.condition
-        || deleted(State::read(&inventory.paths).unwrap_or(None).as_ref()) != deleted(inventory.state.as_ref()))
+        || deleted(StateFile::read(&inventory.paths).unwrap_or(None).as_ref().map(|file| &file.state))
+            != deleted(inventory.state.as_ref()))
 }
 
 impl Diagnosis {

@@ -19,13 +19,15 @@ pub(crate) struct Appending {
     pub(crate) dispatcher: Dispatcher,
     /// The disk does not yet agree with what recovery or a deletion has decided, so nothing may be appended.
     pub(crate) is_cleanup_pending: bool,
+    /// Nothing may be appended to this topic until it has been deleted.
+    pub(crate) deleting: Option<Box<str>>,
     pub(super) eager_sync_at: u64,
     clock: Clock,
 }
 
 impl Appending {
     pub(crate) fn new(appender: Appender, dispatcher: Dispatcher) -> Self {
-        Self { appender, dispatcher, is_cleanup_pending: true, eager_sync_at: 0, clock: Clock::new() }
+        Self { appender, dispatcher, is_cleanup_pending: true, deleting: None, eager_sync_at: 0, clock: Clock::new() }
     }
 
     /// `hashes` are those of the unit's keys.

@@ -62,7 +62,7 @@ impl Writer {
         }
     }
 
-    /// `clean_up` is called, without the lock, if cleanup is pending.
+    /// `clean_up` is called, without the lock, if cleanup is pending or the topic is being deleted. It waits for either.
     #[inline]
     pub(crate) fn append(
         &self,
@@ -77,7 +77,7 @@ impl Writer {
         let mut hashes = KeyHashes::default();
         route.key_hashes().for_each(|hash| hashes.push(hash));
 
-        let mut appending = self.lock_for_append(contention, clean_up)?;
+        let mut appending = self.lock_for_append(contention, |topic| route.topic() == topic, clean_up)?;
         let receipt = appending.append(&unit, &route, hashes.as_slice(), now)?;
         self.publish(&mut appending, receipt.end());
         if self.waiters.may_await_arrivals() {
@@ -98,7 +98,8 @@ impl Writer {
         routes().try_for_each(|route| self.check_is_allowed(route.topic()))?;
         let now = SystemTime::now();
 
-        let mut appending = self.lock_for_append(Contention::Nap, clean_up)?;
+        let is_for = |topic: &str| routes().any(|route| route.topic() == topic);
+        let mut appending = self.lock_for_append(Contention::Nap, is_for, clean_up)?;
         let receipts = appending.append_batch(&batch, now)?;
         receipts.last().inspect(|last| self.publish(&mut appending, last.end()));
         if self.waiters.may_await_arrivals() {
@@ -138,12 +139,13 @@ impl Writer {
     fn lock_for_append(
         &self,
         contention: Contention,
+        is_for: impl Fn(&str) -> bool,
         clean_up: impl Fn() -> Result<()>,
     ) -> Result<MutexGuard<'_, Appending>> {
         loop {
             latch::check(&self.log)?;
             let appending = self.appending.try_lock().or_else(|_| self.wait_for_lock(contention))?;
-            if !appending.is_cleanup_pending {
+            if !appending.is_cleanup_pending && !appending.deleting.as_deref().is_some_and(&is_for) {
                 return Ok(appending);
             }
             drop(appending);

@@ -106,7 +106,7 @@ impl Reader {
         std::iter::from_fn(move || {
             loop {
                 let next = reader.next()?;
-                if reader.positions().0.any(|(_, next)| next.get() > range.end) {
+                if reader.positions(None).any(|(_, next)| next.get() > range.end) {
                     return None;
                 }
                 if !next.as_ref().is_err_and(|error| matches!(error.kind(), ErrorKind::Damaged | ErrorKind::Expired)) {
