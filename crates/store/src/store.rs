@@ -326,7 +326,7 @@ impl Store {
     /// # Errors
     /// A file cannot be read, or the segments cannot be one log. Damage is no error, but part of the result.
     pub fn verify(&self, mut progress: impl FnMut(Progress)) -> Result<Verification> {
-        Ok(diagnose(&self.0.paths, &self.0.options, &mut progress)?.verification)
+        Ok(diagnose(&self.0.paths, &self.0.options, &mut (), &mut progress)?.verification)
     }
 }
 

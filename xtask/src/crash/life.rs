@@ -209,7 +209,7 @@ impl Life {
         if self.dir.join("abort").exists() {
             segment::fs::create_dir_durably(&self.dir.join("mqsilo/repair"))?;
         }
-        Repair::plan_with(&self.dir, &self.now.options, |_| {})?.apply(|_| {})
+        Repair::prepare(&self.dir, &self.now.options, |_| {})?.apply(|_| {})
     }
 
     fn check_repair(&mut self) -> Result<()> {

@@ -29,7 +29,11 @@ pub struct Repair {
 impl Repair {
     pub fn run(self, out: &mut Output) -> anyhow::Result<Status> {
         let options = self.sizes.added_to(open::configured(Options::new())?);
-        let repair = mqsilo::Repair::plan_with(&self.store, &options, progress::through_log("planning"))?;
+        let repair = if self.apply {
+            mqsilo::Repair::prepare(&self.store, &options, progress::through_log("preparing"))
+        } else {
+            mqsilo::Repair::plan_with(&self.store, &options, progress::through_log("planning"))
+        }?;
         repair.verification().warnings.iter().for_each(report::warning);
         for step in repair.steps() {
             if out.wants_json() {

@@ -24,6 +24,8 @@ pub(crate) struct BrokerDeletions {
     /// Read on first use. The inner `None` is for a file that is missing or damaged.
     broker_topics: Option<Option<BrokerTopics>>,
     topics: BTreeMap<String, Option<Deletion>>,
+    /// The last topic that was found not to be deleted. Most units have the topic of the one before.
+    last_kept: String,
 }
 
 #[derive(Debug)]
@@ -56,21 +58,29 @@ impl BrokerDeletions {
             recorded: recorded.map(|(topic, queues)| (topic.clone(), queues.keys().copied().collect())).collect(),
             broker_topics: None,
             topics: BTreeMap::new(),
+            last_kept: String::new(),
         }
     }
 
     /// For a unit that no entry points at: whether it is from before its topic was deleted.
     #[inline]
     pub(crate) fn covers(&mut self, unit: &StoredMessage) -> Result<bool> {
-        if unit.physical_offset() >= self.dispatched_end {
+        if unit.physical_offset() >= self.dispatched_end || unit.has_topic(&self.last_kept) {
             return Ok(false);
         }
+        self.look_up(unit)
+    }
+
+    fn look_up(&mut self, unit: &StoredMessage) -> Result<bool> {
         let topic = unit.topic();
         if !self.topics.contains_key(topic) {
             self.infer(unit)?;
         }
         Ok(match &self.topics[topic] {
-            None => false,
+            None => {
+                topic.clone_into(&mut self.last_kept);
+                false
+            }
             Some(Deletion::Gone) => true,
             Some(Deletion::MadeAgain(Beginning { at, first_offsets })) => {
                 let is_recorded = self.recorded.get(topic).is_some_and(|ids| ids.contains(&unit.queue_id()));

@@ -2,7 +2,7 @@
 
 use std::iter::once;
 
-use unit_codec::Placement;
+use unit_codec::{Placement, Route};
 
 use super::broker_deletions::BrokerDeletions;
 use super::dispatch::Dispatcher;
@@ -65,7 +65,12 @@ impl Replay {
     /// Units must come in log order.
     #[inline]
     pub(crate) fn add(&mut self, unit: &StoredMessage) -> Result<()> {
-        let route = unit.route();
+        self.add_routed(unit, &unit.route())
+    }
+
+    /// For a caller that has split the unit's properties already.
+    #[inline]
+    pub(crate) fn add_routed(&mut self, unit: &StoredMessage, route: &Route<'_>) -> Result<()> {
         let placement = placement_of(unit);
         let offset = placement.physical_offset();
         let store_wide = &mut self.dispatcher.store_wide;
@@ -80,14 +85,16 @@ impl Replay {
         if offset >= self.index_from && store_wide.unindexed_from.is_none() {
             let tag =
                 (self.indexes_tags && (route.is_queued() || route.key_count() > 0)).then(|| tag_hash(unit)).flatten();
-            if unless_disk_full(
-                store_wide.index.reserve(self.keys.len() + route.key_count() + usize::from(tag.is_some())),
-            )?
-            .is_some()
-            {
-                let hashes = route.key_hashes().chain(tag).inspect(|&hash| store_wide.index.prefetch(hash));
-                self.keys.extend(hashes.map(|hash| (hash, placement)));
-            } else {
+            let waiting = self.keys.len();
+            for hash in route.key_hashes() {
+                store_wide.index.prefetch(hash);
+                self.keys.push((hash, placement));
+            }
+            if let Some(hash) = tag {
+                self.keys.push((hash, placement));
+            }
+            let reserved = store_wide.index.reserve(self.keys.len()).inspect_err(|_| self.keys.truncate(waiting));
+            if unless_disk_full(reserved)?.is_none() {
                 store_wide.unindexed_from = Some(offset);
             }
             if self.keys.len() >= KEY_BATCH {
@@ -98,7 +105,7 @@ impl Replay {
             let mut target = self.dispatcher.target(route.topic(), route.queue_id())?;
             let sequence =
                 sequence_of(&mut self.sequences, &self.stored, target.number(), route.topic(), route.queue_id())?;
-            let entry = sequence.stored.derive(unit, &route);
+            let entry = sequence.stored.derive(unit, route);
             sequence.add(unit, entry, &mut target, &mut self.gaps, &mut self.deletions)?;
             self.is_undecided = !sequence.undecided.is_empty();
         }

@@ -190,6 +190,9 @@ impl StoredQueue {
     /// before that, or have no place.
     #[inline]
     pub(crate) fn next_held(&mut self, unit: &StoredMessage, next: u64) -> Result<Option<Held>> {
+        if next >= self.end() {
+            return Ok(None);
+        }
         if self.held.is_none_or(|held| held.at < next || held.by <= unit.physical_offset()) {
             self.held = None;
             self.searched_for_held = self.searched_for_held.max(next).max(self.first());

@@ -61,10 +61,11 @@ pub(super) fn plan(found: &Diagnosis) -> Result<Vec<Patch>> {
     Ok(patches.into_iter().map(complete).collect())
 }
 
-/// Patches the segments and clears what lies after the log's end. Returns the log as it then is.
+/// Patches the segments and clears what lies after the log's end. Returns the log as it then is, and whether
+/// any of its bytes have changed.
 ///
 /// It goes from back to front, so that the first placeholder to be written marks where the log ends.
-pub(super) fn mend(found: &Diagnosis, patches: &[Patch], saved: &Saved) -> Result<CommitLog> {
+pub(super) fn mend(found: &Diagnosis, patches: &[Patch], saved: &Saved) -> Result<(CommitLog, bool)> {
     let paths = &found.disk.inventory.paths;
     let range = &found.range;
     fs::create_dir_durably(&paths.log())?;
@@ -73,10 +74,10 @@ pub(super) fn mend(found: &Diagnosis, patches: &[Patch], saved: &Saved) -> Resul
     // After a crash, the units that the new entries will point at may not be durable yet.
     let shutdown = Shutdown::UnsyncedFrom(range.start);
     let mut appender = options.clone().side_dir(saved.dir()).resume(paths.log(), range.end, shutdown)?;
-    appender.cut_tail()?;
+    let cut = appender.cut_tail()?;
     appender.log().sync()?;
     drop(appender);
-    Ok(options.inspect(paths.log())?)
+    Ok((options.inspect(paths.log())?, !patches.is_empty() || cut.bytes > 0))
 }
 
 impl Patch {

@@ -2,6 +2,7 @@
 
 mod config;
 mod deliveries;
+mod head_start;
 mod log;
 mod lost;
 mod rebuild;
@@ -10,12 +11,14 @@ mod step;
 mod timers;
 
 use std::path::Path;
+use std::sync::{Mutex, PoisonError};
 
 use commitlog::CommitLog;
 use segment::fs;
 
+use self::head_start::{HeadStart, Lookout};
 use self::log::Patch;
-use self::rebuild::Rebuilt;
+use self::rebuild::{Rebuild, Rebuilt};
 use self::saved::Saved;
 pub use self::step::{Step, StepKind};
 use self::timers::TimerPlan;
@@ -24,7 +27,7 @@ use crate::disk::inventory::{Condition, Inventory};
 use crate::disk::paths::Paths;
 use crate::disk::state_file::{self, State};
 use crate::disk::{detect, end_notes, lock, refill};
-use crate::verify::pass::{Diagnosis, diagnose};
+use crate::verify::pass::{Diagnosis, Onlooker, diagnose};
 use crate::{Error, ErrorKind, Options, Progress, Result, Verification};
 
 /// What it takes to make a store sound again, for mqsilo and for RocketMQ.
@@ -59,6 +62,7 @@ pub struct Repair {
     timers: Option<TimerPlan>,
     saved: Saved,
     steps: Vec<Step>,
+    head_start: Mutex<Option<HeadStart>>,
 }
 
 impl Repair {
@@ -77,25 +81,47 @@ impl Repair {
     /// # Errors
     /// As for [`plan`](Self::plan), or a size is out of range.
     pub fn plan_with(path: impl AsRef<Path>, options: &Options, mut progress: impl FnMut(Progress)) -> Result<Self> {
-        let paths = detect::paths(path.as_ref(), options)?;
+        Self::plan_watched(path.as_ref(), options, &mut (), &mut progress)
+    }
+
+    /// Like [`plan_with`](Self::plan_with), for a caller that will [`apply`](Self::apply) the plan at once. The plan is
+    /// the same, and the two together take about half the time where queues or index are lost and the log is whole.
+    ///
+    /// Once it finds such a fault, it takes the store's lock and builds the new files under `mqsilo/repair`, in the same
+    /// pass over the log. Nothing is replaced yet. Dropping the plan removes those files and releases the lock.
+    ///
+    /// # Errors
+    /// As for [`plan_with`](Self::plan_with), or the disk is full or cannot be written.
+    pub fn prepare(path: impl AsRef<Path>, options: &Options, mut progress: impl FnMut(Progress)) -> Result<Self> {
+        let mut lookout = Lookout::new(options);
+        let plan = Self::plan_watched(path.as_ref(), options, &mut lookout, &mut progress)?;
+        let head_start = lookout.head_start.filter(|begun| begun.builds(plan.parts));
+        Ok(Self { head_start: Mutex::new(head_start), ..plan })
+    }
+
+    fn plan_watched(
+        path: &Path,
+        options: &Options,
+        onlooker: &mut impl Onlooker,
+        progress: &mut dyn FnMut(Progress),
+    ) -> Result<Self> {
+        let paths = detect::paths(path, options)?;
         paths.check_is_store()?;
         paths.check_can_be_written()?;
-        let found = diagnose(&paths, options, &mut progress)?;
+        let found = diagnose(&paths, options, onlooker, progress)?;
         let disk = &found.disk;
         disk.inventory.queue_options().create(paths.queues())?;
         let patches = log::plan(&found)?;
         // A crash alone needs no repair. But with any fault, all is derived, since what a crash may have torn was not checked.
-        let is_faulty = found.are_queues_faulty
-            || found.is_index_faulty
+        let is_faulty = found.findings.are_queues_faulty
+            || found.findings.is_index_faulty
             || !patches.is_empty()
             || !disk.strays.is_empty()
             || disk.inventory.state_damage.is_some();
         let is_torn = is_faulty && disk.inventory.condition == Condition::Crashed;
         // Entries must not point at placeholders.
-        let all = !found.damage.stretches.is_empty() || is_torn || disk.is_in_repair || found.damage.has_lost_end;
-        let has_index = !disk.is_index_off || !disk.trusted.index_files.is_empty();
-        let parts =
-            Rebuilt { queues: all || found.are_queues_faulty, index: (all && has_index) || found.is_index_faulty };
+        let all = found.findings.has_damage || is_torn || disk.is_in_repair || found.damage.has_lost_end;
+        let parts = Rebuilt::of(disk, found.findings, all);
         let timers =
             found.are_timers_faulty.then(|| TimerPlan::new(&disk.inventory, options, found.latest)).transpose()?;
         let mut steps = step::for_storage(&found, &patches, parts)?;
@@ -110,6 +136,7 @@ impl Repair {
             mends_storage,
             timers,
             steps,
+            head_start: Mutex::default(),
         })
     }
 
@@ -142,8 +169,10 @@ impl Repair {
         if self.steps.is_empty() && disk.inventory.condition != Condition::Live {
             return Ok(());
         }
-        let _lock = lock::acquire(paths)?;
+        let mut head_start = self.head_start.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let _lock = head_start.is_none().then(|| lock::acquire(paths)).transpose()?;
         self.check_is_unchanged()?;
+        let begun = head_start.as_mut().and_then(HeadStart::take);
         let work = Paths::new(&paths.repair());
         let clear = || {
             refill::resume(paths)?;
@@ -151,10 +180,12 @@ impl Repair {
             let dirs = [work.queues(), paths.repaired_queues(), work.index(), paths.staging()];
             dirs.iter().try_for_each(|dir| fs::remove_dir_all(dir)).map_err(Error::from)
         };
-        fs::create_dir_durably(&work.root)?;
-        clear()?;
+        if begun.is_none() {
+            fs::create_dir_durably(&work.root)?;
+            clear()?;
+        }
         // What is half built must not keep a full disk full.
-        self.take_steps(&work, &mut progress).inspect_err(|_| drop(clear()))?;
+        self.take_steps(&work, begun, &mut progress).inspect_err(|_| drop(clear()))?;
         if self.mends_storage {
             fs::remove_file(&paths.abort())?;
         }
@@ -175,10 +206,10 @@ impl Repair {
         Ok(())
     }
 
-    fn take_steps(&self, work: &Paths, progress: &mut dyn FnMut(Progress)) -> Result<()> {
+    fn take_steps(&self, work: &Paths, begun: Option<Rebuild>, progress: &mut dyn FnMut(Progress)) -> Result<()> {
         let inventory = &self.found.disk.inventory;
         let paths = &inventory.paths;
-        let (log, ends) = match self.mends_storage.then(|| self.mend_storage(work, progress)).transpose()? {
+        let (log, ends) = match self.mends_storage.then(|| self.mend_storage(work, begun, progress)).transpose()? {
             Some((log, state)) => {
                 let queues =
                     state.topics.iter().flat_map(|(topic, queues)| queues.iter().map(move |queue| (topic, queue)));
@@ -192,12 +223,25 @@ impl Repair {
     }
 
     /// The log comes first, while the old queues still tell where it ends and which units have corrupt headers.
-    fn mend_storage(&self, work: &Paths, progress: &mut dyn FnMut(Progress)) -> Result<(CommitLog, State)> {
+    fn mend_storage(
+        &self,
+        work: &Paths,
+        begun: Option<Rebuild>,
+        progress: &mut dyn FnMut(Progress),
+    ) -> Result<(CommitLog, State)> {
         let disk = &self.found.disk;
         let paths = &disk.inventory.paths;
         disk.strays.iter().try_for_each(|stray| self.saved.take_stray(stray))?;
-        let log = log::mend(&self.found, &self.patches, &self.saved)?;
-        let state = rebuild::run(&self.found, &log, work, self.parts, &self.options, progress)?;
+        let (log, has_changed) = log::mend(&self.found, &self.patches, &self.saved)?;
+        let rebuild = match begun.filter(|_| !has_changed) {
+            Some(begun) => begun,
+            None => {
+                let mut rebuild = Rebuild::begin(disk, &log, self.parts, &self.options)?;
+                rebuild.read(&log, self.found.range.clone(), progress)?;
+                rebuild
+            }
+        };
+        let state = rebuild.finish(&self.found, &log)?;
 
         // While the directories change places, this record keeps the deletions and each queue's end, and trusts no entry.
         self.saved.copy(&paths.state(), std::iter::once(0..u64::MAX))?;

@@ -1,10 +1,13 @@
 //! Derives queues and index from a mended log, beside the old ones.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use commitlog::CommitLog;
 use consumequeue::Unsynced;
+use indexfile::IndexWriter;
 use segment::fs;
+use unit_codec::Route;
 
 use crate::derive::broker_deletions::BrokerDeletions;
 use crate::derive::catalog::Catalog;
@@ -15,81 +18,125 @@ use crate::derive::stored_queue::StoredQueues;
 use crate::disk::inventory::index_options;
 use crate::disk::paths::Paths;
 use crate::disk::state_file::{self, FormerEnd, QueueState, State};
-use crate::verify::pass::{Diagnosis, PROGRESS_BYTES};
-use crate::{Error, ErrorKind, Options, Progress, Result};
+use crate::verify::disk_state::DiskState;
+use crate::verify::pass::{Diagnosis, Findings, PROGRESS_BYTES};
+use crate::{Error, ErrorKind, Options, PhysicalOffset, Progress, Result, StoredMessage};
 
 /// Which parts are derived again.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Rebuilt {
     pub(super) queues: bool,
     pub(super) index: bool,
+    /// Whether the new index gets entries for tags.
+    tags: bool,
 }
 
-/// Durably builds `parts` under `work`, and returns the checkpoint that holds once they are in place.
-pub(super) fn run(
-    found: &Diagnosis,
-    log: &CommitLog,
-    work: &Paths,
-    parts: Rebuilt,
-    options: &Options,
-    progress: &mut dyn FnMut(Progress),
-) -> Result<State> {
-    let disk = &found.disk;
-    let inventory = &disk.inventory;
-    let std::ops::Range { start, end } = found.range;
-    let catalog = Arc::new(Catalog::with_deletions_of(inventory.state.as_ref()));
-    catalog.limit_deletions(end);
-    [work.queues(), work.index()].iter().try_for_each(|dir| fs::create_dir_durably(dir))?;
-    let index = index_options(&inventory.paths, &Options::new()).recorded(Some(disk.sizes.index)).open(work.index())?;
-    let dispatcher =
-        Dispatcher::new(work.clone(), inventory.queue_options(), true, catalog.clone(), index, Default::default());
-    let stored = StoredQueues::new(inventory, options).of_log(log);
-    let deletions = BrokerDeletions::new(inventory, disk.trusted.dispatched_end);
-    let [queues_from, index_from] = [parts.queues, parts.index].map(|is_rebuilt| if is_rebuilt { start } else { end });
-    let mut replay = Replay::new(dispatcher, stored, deletions, queues_from, index_from);
-    replay.indexes_tags = found.has_tag_keys;
+impl Rebuilt {
+    /// The faulty parts, or with `all` every one that the store has.
+    pub(super) fn of(disk: &DiskState, findings: Findings, all: bool) -> Self {
+        let has_index = !disk.is_index_off || !disk.trusted.index_files.is_empty();
+        let index = (all && has_index) || findings.is_index_faulty;
+        Self { queues: all || findings.are_queues_faulty, index, tags: index && findings.has_tag_keys }
+    }
+}
 
-    let mut tail = log.tail(start);
-    let total = end.get() - start.get();
-    let mut report_at = 0;
-    while tail.next_offset() < end
-        && let Some(unit) = tail.next_unit()?
-    {
-        let done = unit.physical_offset().get() - start.get();
-        if done >= report_at {
-            progress(Progress { done, total });
-            report_at = done + PROGRESS_BYTES;
-            release_full_index_files(&replay.dispatcher, disk.sizes.index.entries())?;
+/// Builds some parts in the repair's own directory, from each of the log's units in turn.
+#[derive(Debug)]
+pub(super) struct Rebuild {
+    pub(super) parts: Rebuilt,
+    replay: Replay,
+    /// Where in the log to look for full index files next.
+    release_at: u64,
+}
+
+impl Rebuild {
+    pub(super) fn begin(disk: &DiskState, log: &CommitLog, parts: Rebuilt, options: &Options) -> Result<Self> {
+        let inventory = &disk.inventory;
+        let work = Paths::new(&inventory.paths.repair());
+        for dir in [work.queues(), work.index()] {
+            fs::remove_dir_all(&dir)?;
+            fs::create_dir_durably(&dir)?;
         }
-        replay.add(&unit)?;
+        let catalog = Arc::new(Catalog::with_deletions_of(inventory.state.as_ref()));
+        let index =
+            index_options(&inventory.paths, &Options::new()).recorded(Some(disk.sizes.index)).open(work.index())?;
+        let dispatcher = Dispatcher::new(work, inventory.queue_options(), true, catalog, index, Default::default());
+        let stored = StoredQueues::new(inventory, options).of_log(log);
+        let deletions = BrokerDeletions::new(inventory, disk.trusted.dispatched_end);
+        let from = |is_rebuilt| PhysicalOffset::new(if is_rebuilt { 0 } else { u64::MAX });
+        let mut replay = Replay::new(dispatcher, stored, deletions, from(parts.queues), from(parts.index));
+        replay.indexes_tags = parts.tags;
+        Ok(Self { parts, replay, release_at: 0 })
     }
-    if tail.next_offset() != end {
-        let cause =
-            format!("the log cannot be read past offset {}, as it could when it was checked", tail.next_offset());
-        return Err(Error::in_file(ErrorKind::Damaged, &log.path_of(tail.next_offset()), cause));
-    }
-    replay.finish(&if parts.queues { former_ends(found)? } else { Vec::new() }, end)?;
-    sync_queues(&catalog)?;
-    let store_wide = &mut replay.dispatcher.store_wide;
-    // A replay goes on without the index on a full disk. A repair must fail.
-    store_wide.catch_up_index(log)?;
-    store_wide.index.sync()?;
-    progress(Progress { done: total, total });
 
-    let latest = store_wide.latest.max(inventory.state.as_ref().map(|state| state.latest).unwrap_or_default());
-    Ok(State {
-        sizes: disk.sizes,
-        log_start: start,
-        queues_end: end,
-        index_end: if disk.is_index_off && !parts.index { start } else { end },
-        fingerprint: state_file::fingerprint(log, end)?,
-        ordered_from: catalog.ordered_from.get(),
-        latest,
-        checkpoint_time: latest,
-        deleted: catalog.deletions(),
-        topics: if parts.queues { queue_states(&catalog) } else { disk.queue_states() },
-        index_files: if parts.index { store_wide.index.state() } else { disk.trusted.index_files.clone() },
-    })
+    #[inline]
+    pub(super) fn add(&mut self, unit: &StoredMessage, route: &Route<'_>) -> Result<()> {
+        let offset = unit.physical_offset().get();
+        if offset >= self.release_at {
+            self.release_at = offset + PROGRESS_BYTES;
+            release_full_index_files(self.replay.dispatcher.index())?;
+        }
+        self.replay.add_routed(unit, route)
+    }
+
+    /// Adds the units of `range`, in which a check has found no damage or a repair has covered it.
+    pub(super) fn read(
+        &mut self,
+        log: &CommitLog,
+        Range { start, end }: Range<PhysicalOffset>,
+        progress: &mut dyn FnMut(Progress),
+    ) -> Result<()> {
+        let mut tail = log.tail(start);
+        let total = end.get() - start.get();
+        let mut report_at = 0;
+        while tail.next_offset() < end
+            && let Some(unit) = tail.next_unit()?
+        {
+            let done = unit.physical_offset().get() - start.get();
+            if done >= report_at {
+                progress(Progress { done, total });
+                report_at = done + PROGRESS_BYTES;
+            }
+            self.add(&unit, &unit.route())?;
+        }
+        if tail.next_offset() != end {
+            let cause =
+                format!("the log cannot be read past offset {}, as it could when it was checked", tail.next_offset());
+            return Err(Error::in_file(ErrorKind::Damaged, &log.path_of(tail.next_offset()), cause));
+        }
+        progress(Progress { done: total, total });
+        Ok(())
+    }
+
+    /// Makes the parts durable, and returns the checkpoint that holds once they are in place.
+    pub(super) fn finish(self, found: &Diagnosis, log: &CommitLog) -> Result<State> {
+        let Self { parts, mut replay, .. } = self;
+        let disk = &found.disk;
+        let Range { start, end } = found.range;
+        let catalog = replay.dispatcher.catalog().clone();
+        catalog.limit_deletions(end);
+        replay.finish(&if parts.queues { former_ends(found)? } else { Vec::new() }, end)?;
+        sync_queues(&catalog)?;
+        let store_wide = &mut replay.dispatcher.store_wide;
+        // A replay goes on without the index on a full disk. A repair must fail.
+        store_wide.catch_up_index(log)?;
+        store_wide.index.sync()?;
+
+        let latest = store_wide.latest.max(disk.inventory.state.as_ref().map(|state| state.latest).unwrap_or_default());
+        Ok(State {
+            sizes: disk.sizes,
+            log_start: start,
+            queues_end: end,
+            index_end: if disk.is_index_off && !parts.index { start } else { end },
+            fingerprint: state_file::fingerprint(log, end)?,
+            ordered_from: catalog.ordered_from.get(),
+            latest,
+            checkpoint_time: latest,
+            deleted: catalog.deletions(),
+            topics: if parts.queues { queue_states(&catalog) } else { disk.queue_states() },
+            index_files: if parts.index { store_wide.index.state() } else { disk.trusted.index_files.clone() },
+        })
+    }
 }
 
 /// How the queues ended according to our record and, unless that tells all, to their old files.
@@ -115,8 +162,9 @@ fn sync_queues(catalog: &Catalog) -> Result<()> {
 }
 
 /// A file's slots stay in memory until it is synced.
-fn release_full_index_files(dispatcher: &Dispatcher, entries: u32) -> Result<()> {
-    let mut full = dispatcher.index().state();
-    full.retain(|file| file.header.index_count == entries);
-    Ok(dispatcher.index().index().sync(&full)?)
+#[cold]
+fn release_full_index_files(writer: &IndexWriter) -> Result<()> {
+    let mut full = writer.state();
+    full.retain(|file| file.header.index_count == writer.index().geometry().entries());
+    Ok(writer.index().sync(&full)?)
 }

@@ -95,8 +95,6 @@ pub(super) struct Faults {
     pub(super) count: u64,
     /// Where in the list each kind of fault in each file is, or would be.
     runs: HashMap<(FaultKind, usize, u64), usize>,
-    /// With a whole part gone, millions of faults in a row belong to one run.
-    last_run: Option<((FaultKind, usize, u64), usize)>,
 }
 
 impl Faults {
@@ -111,9 +109,8 @@ impl Faults {
     #[inline]
     pub(super) fn add_to_run(&mut self, kind: FaultKind, file: (usize, u64), first: impl FnOnce(FaultKind) -> Fault) {
         let run = (kind, file.0, file.1);
-        self.last_run = self.last_run.filter(|last| last.0 == run).or_else(|| Some((run, *self.runs.get(&run)?)));
-        match self.last_run {
-            Some((_, place)) => self.listed.get_mut(place).into_iter().for_each(|fault| fault.count += 1),
+        match self.runs.get(&run) {
+            Some(&place) => self.listed.get_mut(place).into_iter().for_each(|fault| fault.count += 1),
             None => {
                 self.runs.insert(run, self.listed.len());
                 self.add(first(kind));
@@ -127,6 +124,5 @@ impl Faults {
         self.listed.retain(|fault| fault.offset.is_none_or(|offset| offset >= log_start));
         self.count -= (before - self.listed.len()) as u64;
         self.runs.clear();
-        self.last_run = None;
     }
 }

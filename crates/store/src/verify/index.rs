@@ -42,8 +42,18 @@ impl<'a> IndexCheck<'a> {
         if offset >= self.disk.trusted.index_end {
             return Ok(());
         }
+        let needs_keys = needs_keys && !self.disk.is_index_off;
+        // With no entry left, no key need be hashed.
+        if self.file.is_none() && self.unread.is_empty() {
+            if needs_keys && route.key_count() > 0 {
+                self.note_missing(offset);
+            }
+            return Ok(());
+        }
         self.keys.clear();
-        self.keys.extend(route.key_hashes().map(|hash| (hash, false)));
+        for hash in route.key_hashes() {
+            self.keys.push((hash, false));
+        }
         while let Some((entry, following)) = self.peek()? {
             let Some(file) = &mut self.file else { break };
             let points_at = entry.physical_offset;
@@ -64,7 +74,7 @@ impl<'a> IndexCheck<'a> {
             }
             file.advance();
         }
-        if needs_keys && !self.disk.is_index_off && seen < self.keys.len() {
+        if needs_keys && seen < self.keys.len() {
             self.note_missing(offset);
         }
         Ok(())

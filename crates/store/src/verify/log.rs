@@ -7,10 +7,15 @@ use segment::DataFile;
 
 use super::disk_state::DiskState;
 use super::fault::{Fault, FaultKind, Faults, MAX_LISTED};
+use super::read_ahead::{ReadAhead, has_its_body_crc};
 use crate::derive::units::end_of;
 use crate::derive::walk::{KnownEnd, Met, Walk};
+use crate::disk::inventory::Condition;
 use crate::disk::layout::Feature;
-use crate::{ErrorKind, PhysicalOffset, Result, StoredMessage, Timestamp};
+use crate::{ErrorKind, Options, PhysicalOffset, Result, StoredMessage, Timestamp};
+
+/// The walk covers this much by itself before a thread reads ahead, so a log that is damaged all over starts few.
+const WALKED_BYTES: u64 = 1 << 20;
 
 /// A part of the log that holds no intact unit.
 #[derive(Clone, Debug)]
@@ -69,6 +74,11 @@ pub(super) struct LogCheck<'a> {
     disk: &'a DiskState,
     log: &'a CommitLog,
     walk: Walk,
+    /// With the end of the last unit that it gave. The walk stands still meanwhile.
+    ahead: Option<(ReadAhead, PhysicalOffset)>,
+    may_read_ahead: bool,
+    /// Where reading ahead last began or ended.
+    walked_from: PhysicalOffset,
     pub(super) known_end: Option<PhysicalOffset>,
     /// It moves when retention overtakes the check.
     pub(super) start: PhysicalOffset,
@@ -77,13 +87,17 @@ pub(super) struct LogCheck<'a> {
 }
 
 impl<'a> LogCheck<'a> {
-    pub(super) fn new(disk: &'a DiskState) -> Result<Self> {
+    pub(super) fn new(disk: &'a DiskState, options: &Options) -> Result<Self> {
         let start = disk.log_start();
         let known_end = disk.known_end()?;
         Ok(Self {
             disk,
             log: &disk.inventory.log,
             walk: Walk::new(&disk.inventory, start, known_end)?,
+            ahead: None,
+            // Beside a writer, only the walk knows where to stop.
+            may_read_ahead: options.background_threads && disk.inventory.condition != Condition::Live,
+            walked_from: start,
             known_end: known_end.map(KnownEnd::offset),
             start,
             damage: LogDamage::default(),
@@ -92,7 +106,7 @@ impl<'a> LogCheck<'a> {
     }
 
     pub(super) fn position(&self) -> PhysicalOffset {
-        self.walk.position()
+        self.ahead.as_ref().map_or(self.walk.position(), |ahead| ahead.1)
     }
 
     /// No unit lies after this, nor ever did.
@@ -103,10 +117,29 @@ impl<'a> LogCheck<'a> {
 
     #[inline]
     pub(super) fn next_unit(&mut self) -> Result<Option<StoredMessage>> {
+        if let Some((ahead, position)) = &mut self.ahead {
+            if let Some(unit) = ahead.next().filter(|unit| unit.physical_offset() < self.walk.files_end) {
+                *position = end_of(&unit);
+                self.walk.time = Some(unit.store_timestamp());
+                return Ok(Some(unit));
+            }
+            self.walked_from = *position;
+            self.ahead = None;
+            self.walk.move_to(self.walked_from)?;
+        }
+        self.walk_on()
+    }
+
+    #[inline]
+    fn walk_on(&mut self) -> Result<Option<StoredMessage>> {
         loop {
             match self.walk.next() {
-                // The unit CRC is all that decoding checks, and the body's is all that RocketMQ does by default.
-                Ok(Some(Met::Unit(unit))) if !unit.has_unit_crc() || unit.body_crc_matches() => return Ok(Some(unit)),
+                Ok(Some(Met::Unit(unit))) if has_its_body_crc(&unit) => {
+                    if self.may_read_ahead && unit.physical_offset().get() >= self.walked_from.get() + WALKED_BYTES {
+                        self.start_reading_ahead();
+                    }
+                    return Ok(Some(unit));
+                }
                 Ok(Some(Met::Unit(unit) | Met::WithoutBodyCrc(unit))) => {
                     self.note_body_crc(&unit);
                     return Ok(Some(unit));
@@ -117,6 +150,12 @@ impl<'a> LogCheck<'a> {
                 Err(error) => return Err(error),
             }
         }
+    }
+
+    #[cold]
+    fn start_reading_ahead(&mut self) {
+        self.walked_from = self.position();
+        self.ahead = ReadAhead::start(self.log.tail(self.walked_from)).map(|ahead| (ahead, self.walked_from));
     }
 
     /// In a closed store the first segments are lost. In any other, retention has dropped them.

@@ -9,6 +9,7 @@ pub(crate) mod log;
 pub(crate) mod pass;
 mod queue;
 mod queues;
+mod read_ahead;
 pub(crate) mod result;
 mod timers;
 
@@ -35,6 +36,6 @@ impl Verification {
     pub fn of_with(path: impl AsRef<Path>, options: &Options, mut progress: impl FnMut(Progress)) -> Result<Self> {
         let paths = detect::paths(path.as_ref(), options)?;
         paths.check_is_store()?;
-        Ok(diagnose(&paths, options, &mut progress)?.verification)
+        Ok(diagnose(&paths, options, &mut (), &mut progress)?.verification)
     }
 }

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use unit_codec::Route;
+
 use super::broker::{ConfigCheck, ConfigDamage, QueueEnds};
 use super::disk_state::DiskState;
 use super::fault::{FaultKind, Faults, MAX_LISTED};
@@ -14,7 +16,7 @@ use crate::derive::placeholder::is_placeholder;
 use crate::disk::inventory::{Condition, Inventory};
 use crate::disk::paths::Paths;
 use crate::disk::state_file::{State, StateFile};
-use crate::{Options, PhysicalOffset, Result, Timestamp};
+use crate::{Options, PhysicalOffset, Result, StoredMessage, Timestamp};
 
 pub(crate) const PROGRESS_BYTES: u64 = 4 << 20;
 /// A pass is made again if it learns something that would have changed its verdicts.
@@ -28,9 +30,7 @@ pub(crate) struct Diagnosis {
     /// What the log should span.
     pub(crate) range: Range<PhysicalOffset>,
     pub(crate) damage: LogDamage,
-    pub(crate) are_queues_faulty: bool,
-    pub(crate) is_index_faulty: bool,
-    pub(crate) has_tag_keys: bool,
+    pub(crate) findings: Findings,
     /// Names the delay levels for which a due time has to be derived.
     pub(crate) derived_delays: Vec<String>,
     pub(crate) queue_ends: QueueEnds,
@@ -40,20 +40,71 @@ pub(crate) struct Diagnosis {
     pub(crate) are_timers_faulty: bool,
 }
 
-pub(crate) fn diagnose(paths: &Paths, options: &Options, progress: &mut dyn FnMut(Progress)) -> Result<Diagnosis> {
+/// What decides which parts a repair derives again.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Findings {
+    pub(crate) has_damage: bool,
+    pub(crate) are_queues_faulty: bool,
+    pub(crate) is_index_faulty: bool,
+    pub(crate) has_tag_keys: bool,
+}
+
+impl Findings {
+    #[inline]
+    fn of(log: &LogCheck<'_>, queues: &QueuesCheck<'_>, index: &IndexCheck<'_>) -> Self {
+        Self {
+            has_damage: !log.damage.stretches.is_empty(),
+            are_queues_faulty: queues.faults.count > 0,
+            is_index_faulty: index.faults.count > 0,
+            has_tag_keys: index.has_tags,
+        }
+    }
+}
+
+/// Is shown each unit once that is checked, and so need not read the log itself.
+pub(crate) trait Onlooker {
+    fn see(&mut self, disk: &DiskState, unit: &StoredMessage, route: &Route<'_>, so_far: Findings) -> Result<()>;
+
+    /// Comes before another pass.
+    fn forget(&mut self);
+
+    /// Whether it has taken the writer's lock.
+    fn holds_lock(&self) -> bool;
+}
+
+impl Onlooker for () {
+    #[inline]
+    fn see(&mut self, _: &DiskState, _: &StoredMessage, _: &Route<'_>, _: Findings) -> Result<()> {
+        Ok(())
+    }
+
+    fn forget(&mut self) {}
+
+    fn holds_lock(&self) -> bool {
+        false
+    }
+}
+
+pub(crate) fn diagnose(
+    paths: &Paths,
+    options: &Options,
+    onlooker: &mut impl Onlooker,
+    progress: &mut dyn FnMut(Progress),
+) -> Result<Diagnosis> {
     let mut segment_bytes = None;
     let mut passes = 0;
     loop {
-        let found = pass(DiskState::read(paths, options, segment_bytes)?, options, progress)?;
+        let found = pass(DiskState::read(paths, options, segment_bytes)?, options, onlooker, progress)?;
         passes += 1;
         if found.verification.fault_count == 0 || passes == MAX_PASSES {
             return Ok(found);
         }
         if segment_bytes.is_none() && found.is_one_short_segment() {
             segment_bytes = Some(options.segment_bytes);
-        } else if !has_changed(&found.disk.inventory)? {
+        } else if onlooker.holds_lock() || !has_changed(&found.disk.inventory)? {
             return Ok(found);
         }
+        onlooker.forget();
     }
 }
 
@@ -74,10 +125,15 @@ impl Diagnosis {
     }
 }
 
-fn pass(mut disk: DiskState, options: &Options, progress: &mut dyn FnMut(Progress)) -> Result<Diagnosis> {
+fn pass(
+    mut disk: DiskState,
+    options: &Options,
+    onlooker: &mut impl Onlooker,
+    progress: &mut dyn FnMut(Progress),
+) -> Result<Diagnosis> {
     let early_faults = std::mem::take(&mut disk.faults);
     let inventory = &disk.inventory;
-    let mut log = LogCheck::new(&disk)?;
+    let mut log = LogCheck::new(&disk, options)?;
     let mut queues = QueuesCheck::new(&disk, options);
     let mut index = IndexCheck::new(&disk);
     let mut state_faults = Faults::default();
@@ -103,6 +159,7 @@ fn pass(mut disk: DiskState, options: &Options, progress: &mut dyn FnMut(Progres
         let is_message = !is_placeholder(&unit);
         let needs_keys = is_message && queues.check(&unit, &route, &mut log)?;
         index.check(&unit, &route, needs_keys, &log)?;
+        onlooker.see(&disk, &unit, &route, Findings::of(&log, &queues, &index))?;
         latest = latest.max(unit.store_timestamp());
         units += u64::from(is_message);
     }
@@ -118,8 +175,7 @@ fn pass(mut disk: DiskState, options: &Options, progress: &mut dyn FnMut(Progres
             faults.forget_before(inventory.log.start());
         }
     }
-    let are_queues_faulty = queues.faults.count > 0;
-    let is_index_faulty = index.faults.count > 0;
+    let findings = Findings::of(&log, &queues, &index);
     let mut warnings = warnings(&disk, &queues);
     let queue_ends = queues.ends();
     let mut config = ConfigCheck::run(inventory, &queue_ends)?;
@@ -142,9 +198,7 @@ fn pass(mut disk: DiskState, options: &Options, progress: &mut dyn FnMut(Progres
         verification,
         range: start..end,
         damage: log.damage,
-        are_queues_faulty,
-        is_index_faulty,
-        has_tag_keys: index.has_tags,
+        findings,
         derived_delays,
         queue_ends,
         latest,

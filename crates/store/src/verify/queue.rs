@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use consumequeue::{ENTRY_LEN, Entry};
+use consumequeue::{ENTRY_LEN, Entry, Queue};
 
 use super::disk_state::DiskState;
 use super::fault::{Fault, FaultKind, Faults};
@@ -16,6 +16,8 @@ pub(super) struct QueueCheck<'a> {
     number: usize,
     disk: &'a DiskState,
     pub(super) stored: StoredQueue,
+    /// `None` if it has no directory, or its files cannot be one queue.
+    listed: Option<&'a Queue>,
     /// The first entry that has not been compared.
     pub(super) next: u64,
     /// How far our record, and the units that have no entry, say that the queue reaches.
@@ -26,7 +28,8 @@ pub(super) struct QueueCheck<'a> {
 
 impl<'a> QueueCheck<'a> {
     pub(super) fn new(number: usize, disk: &'a DiskState, stored: StoredQueue) -> Self {
-        Self { number, disk, stored, next: 0, reached: 0, previous: None }
+        let listed = disk.queues.get(&stored.topic).and_then(|queues| queues.get(&stored.id));
+        Self { number, disk, stored, listed, next: 0, reached: 0, previous: None }
     }
 
     /// For a unit at which the entry `at` points. Says whether the rest of that entry is right too.
@@ -156,12 +159,11 @@ impl<'a> QueueCheck<'a> {
     ) {
         let StoredQueue { topic, id, .. } = &self.stored;
         let entries = u64::from(self.disk.sizes.queue_file_entries);
-        let queue = self.disk.queues.get(topic).and_then(|queues| queues.get(id));
         // A queue that is gone is one fault, however many files it had.
-        let file = queue.map_or(0, |_| at / entries);
+        let file = self.listed.map_or(0, |_| at / entries);
         faults.add_to_run(kind, (self.number, file), |kind| {
             let dir = || self.disk.inventory.paths.queue(topic, *id);
-            let path = queue.map_or_else(dir, |queue| queue.path_of(QueueOffset::new(at)));
+            let path = self.listed.map_or_else(dir, |queue| queue.path_of(QueueOffset::new(at)));
             Fault::new(kind, path, at % entries * ENTRY_LEN as u64, format_args!("entry {at} {problem}")).at(offset)
         });
     }

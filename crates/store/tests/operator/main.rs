@@ -10,6 +10,7 @@ mod faults;
 mod flips;
 mod interruptions;
 mod layouts;
+mod one_pass;
 mod production;
 mod repairs;
 mod sequences;

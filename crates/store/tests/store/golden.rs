@@ -9,6 +9,7 @@ use crate::files;
 use crate::orders::{self, ANY, PER_SEGMENT, TOPIC, assert_holds, numbers};
 use crate::scratch::{Scratch, eventually};
 
+const NEWEST: &str = "format-2";
 const FIRST_MILLIS: i64 = 1_700_000_000_000;
 const ORDERS: u64 = 60;
 /// The crashed store has no checkpoint from this order on.
@@ -32,11 +33,15 @@ fn append_orders(store: &Store, numbers: std::ops::Range<u64>) {
 #[test]
 #[ignore = "it adds this release's stores to the fixtures"]
 fn this_release_writes_its_stores() {
-    let (scratch, target) = (Scratch::new(), releases().join(env!("CARGO_PKG_VERSION")));
+    let (scratch, target) = (Scratch::new(), releases().join(NEWEST));
     assert!(!target.exists(), "a release's stores are never rewritten");
     let note = |store: &Store, topic, body: &[u8], before| {
         store.append(Message::new(topic, body).key("note").tag("old").stored_at(time_of(before))).unwrap()
     };
+    // Large enough for commits to go to the journal.
+    fs::create_dir_all(scratch.path().join("config")).unwrap();
+    fs::write(scratch.path().join("config/consumerOffset.json"), format!(r#"{{"note":"{}"}}"#, "x".repeat(520)))
+        .unwrap();
     let store = scratch.open();
     note(&store, "expired", b"", 0);
     append_orders(&store, 0..30);

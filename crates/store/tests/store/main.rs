@@ -22,6 +22,8 @@ mod golden;
 mod groups;
 mod latch;
 mod lookup;
+mod many_positions;
+mod many_topics;
 mod misplaced;
 mod model;
 mod newest;

@@ -143,7 +143,7 @@ impl Trial<'_> {
 
     fn repair(&mut self) {
         let plan = |trial: &Self| Repair::plan_with(&trial.dir, &trial.options, |_| {});
-        if let Err(error) = plan(self).and_then(|plan| plan.apply(|_| {})) {
+        if let Err(error) = Repair::prepare(&self.dir, &self.options, |_| {}).and_then(|plan| plan.apply(|_| {})) {
             return self.repair_failed("repair", &error);
         }
         self.is_repaired = true;
