@@ -16,6 +16,8 @@ pub(crate) const REPORT_BYTES: usize = 2 << 20;
 
 /// How far ahead of the writer pages are made ready: about ten milliseconds at its top speed.
 const AHEAD_BYTES: usize = 16 << 20;
+/// The same for a writer that syncs often, and so is slower.
+const PREWRITTEN_BYTES: usize = 2 * REPORT_BYTES;
 
 #[derive(Debug)]
 pub(crate) struct Preparer {
@@ -69,7 +71,8 @@ impl Preparer {
             self.is_staging = jobs.try_send(Job::Stage { size: size as u64 }).is_ok();
         }
         // The lead grows with use, so that a program that appends one message does not pay for all of it.
-        let end = writer.position() + (2 * self.reports * REPORT_BYTES).min(AHEAD_BYTES);
+        let lead = if fault_in { AHEAD_BYTES } else { PREWRITTEN_BYTES };
+        let end = writer.position() + (2 * self.reports * REPORT_BYTES).min(lead);
         self.reports += 1;
         let _ = jobs.try_send(Job::Prepare { segment, end, fault_in });
     }
@@ -107,7 +110,7 @@ fn run(dir: &SegmentDir, inbox: &Receiver<Job>, outbox: &Sender<segment::Result<
                 let _ = outbox.send(staged);
             }
             Job::Prepare { segment, end, fault_in } => {
-                let prepare = if fault_in { Segment::prefault } else { Segment::allocate };
+                let prepare = if fault_in { Segment::prefault } else { Segment::prewrite };
                 let _ = prepare(&segment, end);
                 next.take_if(|next| next.path() == segment.path());
                 if let Some(next) = &next {

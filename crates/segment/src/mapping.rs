@@ -161,14 +161,29 @@ impl Mapping {
 
     /// Allocates the part of `range` that is in the mapping, and takes the page faults that writing it would.
     pub(crate) fn prefault(&self, range: Range<usize>) -> Result<()> {
-        let end = range.end.min(self.len());
-        self.reserve(end)?;
-        let start = self.prefaulted.fetch_max(end, Ordering::Relaxed).max(range.start);
+        let Range { start, end } = self.unprepared(range)?;
         // Step by step, since each call holds a lock that the process's other threads may need.
         for step in (start..end).step_by(STEP_BYTES) {
             sys::prefault(&self.map, step..end.min(step + STEP_BYTES));
         }
         Ok(())
+    }
+
+    /// Allocates the part of `range` that is in the mapping, and has the system write its pages out as they are.
+    pub(crate) fn prewrite(&self, range: Range<usize>) -> Result<()> {
+        let range = self.unprepared(range)?;
+        if let Some(scattered) = self.scattered.as_ref().filter(|_| !range.is_empty()) {
+            sys::prefault(scattered, range.clone());
+            sys::start_writing(&DataFile::open_writable(self.path())?.file, range.start as u64..range.end as u64);
+        }
+        Ok(())
+    }
+
+    /// Allocates what the mapping has of `range`, and returns the part that no earlier call has.
+    fn unprepared(&self, range: Range<usize>) -> Result<Range<usize>> {
+        let end = range.end.min(self.len());
+        self.reserve(end)?;
+        Ok(self.prefaulted.fetch_max(end, Ordering::Relaxed).max(range.start)..end)
     }
 
     #[track_caller]

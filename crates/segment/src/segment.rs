@@ -117,6 +117,15 @@ impl Segment {
     pub fn prefault(&self, end: usize) -> Result<()> {
         if self.0.writable { self.0.mapping.prefault(self.published().len()..end) } else { Ok(()) }
     }
+
+    /// Like [`allocate`](Self::allocate), for a writer that syncs often. On Linux the empty pages up to `end` are also
+    /// written to the disk, so that each sync has only data to write, and no record of which blocks are in use.
+    ///
+    /// # Errors
+    /// The disk is full, or the file cannot be opened.
+    pub fn prewrite(&self, end: usize) -> Result<()> {
+        if self.0.writable { self.0.mapping.prewrite(self.published().len()..end) } else { Ok(()) }
+    }
 }
 
 /// The only way to write to a segment. It is made together with the segment, and cannot be cloned.

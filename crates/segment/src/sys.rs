@@ -119,9 +119,13 @@ pub(crate) fn sync_mapped(map: &MmapRaw, file: Option<File>, range: Range<usize>
 }
 
 #[cfg(target_os = "linux")]
-pub(crate) use linux::{create_unnamed, give_name, never_preempt, prefault, prefer_huge_pages, sync_file_system};
+pub(crate) use linux::{
+    create_unnamed, give_name, never_preempt, prefault, prefer_huge_pages, start_writing, sync_file_system,
+};
 #[cfg(target_os = "macos")]
-pub(crate) use macos::{create_unnamed, give_name, never_preempt, prefault, prefer_huge_pages, sync_file_system};
+pub(crate) use macos::{
+    create_unnamed, give_name, never_preempt, prefault, prefer_huge_pages, start_writing, sync_file_system,
+};
 
 #[cfg(target_os = "linux")]
 mod linux {
@@ -151,6 +155,14 @@ mod linux {
     pub(crate) fn sync_file_system(file: &File) -> io::Result<()> {
         // SAFETY: the descriptor is open, and the call touches no memory.
         if unsafe { libc::syncfs(file.as_raw_fd()) } == -1 { Err(io::Error::last_os_error()) } else { Ok(()) }
+    }
+
+    /// Does not wait. If the write fails, the next sync through any descriptor that is open now reports it.
+    pub(crate) fn start_writing(file: &File, range: Range<u64>) {
+        let start = range.start.cast_signed();
+        let len = (range.end - range.start).cast_signed();
+        // SAFETY: the descriptor is open, and the call touches no memory.
+        unsafe { libc::sync_file_range(file.as_raw_fd(), start, len, libc::SYNC_FILE_RANGE_WRITE) };
     }
 
     /// A real-time or idle policy that the thread has inherited was chosen on purpose, and stays.
@@ -190,6 +202,8 @@ mod macos {
     pub(crate) fn sync_file_system(_: &File) -> io::Result<()> {
         Err(io::ErrorKind::Unsupported.into())
     }
+
+    pub(crate) fn start_writing(_: &File, _: Range<u64>) {}
 
     pub(crate) fn never_preempt() {}
 
