@@ -1,84 +1,69 @@
-//! CRC-32 with AVX-512, for inputs as short as a message. Libraries keep those instructions for long inputs, and take
-//! twice as long over 200 bytes. It is in this crate because it needs `unsafe`.
+//! CRC-32 with 256-bit multiplications, for inputs as short as a message. Libraries keep those instructions for long
+//! inputs, and take twice as long over 200 bytes. It is in this crate because it needs `unsafe`.
 
 /// Continues a CRC-32 (the one of zlib) over more bytes. A new one starts at 0.
 type Crc32 = fn(u32, &[u8]) -> u32;
 
-/// A fast CRC-32, if this processor has the instructions for it.
+/// A fast CRC-32, if this processor has the instructions for it. It takes 32 to 2,047 bytes, and panics on any other
+/// length.
 pub fn wide_crc32() -> Option<Crc32> {
     #[cfg(all(target_arch = "x86_64", not(miri)))]
-    if is_x86_feature_detected!("avx512f")
-        && is_x86_feature_detected!("avx512bw")
+    if is_x86_feature_detected!("avx2")
         && is_x86_feature_detected!("vpclmulqdq")
         && is_x86_feature_detected!("pclmulqdq")
     {
-        // SAFETY: the function needs only the four features that were just detected.
-        return Some(|crc, bytes| unsafe { avx512::crc32(crc, bytes) });
+        // SAFETY: the function needs only the three features that were just detected.
+        return Some(|crc, bytes| unsafe { avx2::crc32(crc, bytes) });
     }
     None
 }
 
-/// A CRC is the remainder of the input, read as a polynomial in x, divided by a fixed one. So any part of the input may
-/// be replaced by a shorter one with the same remainder, and a carry-less multiplication by a power of x does that.
-/// In all numbers here the lowest bit stands for the highest power.
+/// A CRC is the remainder of the input, read as a polynomial in x, divided by a fixed one. So each word of the input may
+/// be multiplied by the remainder of the power of x at which it stands, and the products added. No multiplication then
+/// waits for another. In all numbers here the lowest bit stands for the highest power.
 #[cfg(all(target_arch = "x86_64", not(miri)))]
-mod avx512 {
+mod avx2 {
     use std::arch::x86_64::*;
 
-    const BLOCK: usize = 64;
+    const BLOCK: usize = 32;
+    const WORD: usize = 8;
+    const MAX_WORDS: usize = 256;
     /// The divisor, and x^95 divided by it.
     const POLYNOMIAL: u64 = 0x1_DB71_0641;
     const RECIPROCAL: u64 = 0xB4E5_B025_F701_1641;
 
-    /// These move the two halves of 16 bytes on by one block. A product that is read as 128 bits gains 33 powers.
-    const NEXT_BLOCK: [u32; 2] = [power_of_x(512 + 64 - 33), power_of_x(512 - 33)];
-
-    /// By the length of the last block: what moves each of its eight words to the input's end, and 32 bits on, as a CRC
-    /// is defined. A product that is read as 96 bits gains one power. Words in the padding move backwards.
-    static TO_END: [[u32; 8]; BLOCK + 1] = {
-        let mut table = [[0; 8]; BLOCK + 1];
-        let mut index = 0;
-        while index < 8 * table.len() {
-            let (len, word) = (index / 8, index % 8);
-            table[len][word] = power_of_x(8 * len as i32 - 64 * (word as i32 + 1) + 32 - 1);
-            index += 1;
+    /// A word that n bytes follow has its factor in row `n % 8`, `n / 8` places from the end. That is x^(8n + 31): a CRC
+    /// is defined with 32 more zeros, and a product that is read as 96 bits gains one power.
+    static FACTORS: [[[u8; WORD]; MAX_WORDS]; WORD] = {
+        let mut table = [[[0; WORD]; MAX_WORDS]; WORD];
+        let mut power: u64 = 1;
+        let mut bits = 0;
+        while bits < 8 * WORD * MAX_WORDS {
+            if bits % 8 == 0 {
+                table[bits / 8 % WORD][MAX_WORDS - 1 - bits / 8 / WORD] = power.to_le_bytes();
+            }
+            power = (power ^ ((power & 1) * (POLYNOMIAL & !1))) >> 1;
+            bits += 1;
         }
         table
     };
 
-    /// Its remainder, that is.
-    const fn power_of_x(mut exponent: i32) -> u32 {
-        let mut power: u64 = 1 << 31;
-        while exponent > 0 {
-            power = (power ^ ((power & 1) * (POLYNOMIAL & !1))) >> 1;
-            exponent -= 1;
-        }
-        while exponent < 0 {
-            power = (power << 1) ^ ((power >> 31) * POLYNOMIAL);
-            exponent += 1;
-        }
-        power as u32
-    }
+    /// The block that starts at n keeps the last n bytes of another.
+    static KEEP_LAST: [[u8; BLOCK]; 2] = [[0; BLOCK], [0xFF; BLOCK]];
 
-    #[target_feature(enable = "avx512f,avx512bw,vpclmulqdq,pclmulqdq")]
+    #[target_feature(enable = "avx2,vpclmulqdq,pclmulqdq")]
     pub(super) fn crc32(crc: u32, bytes: &[u8]) -> u32 {
-        let (blocks, last) = bytes.split_at(bytes.len().saturating_sub(1) / BLOCK * BLOCK);
-        let next_block = _mm512_broadcast_i32x4(_mm_set_epi64x(NEXT_BLOCK[1].into(), NEXT_BLOCK[0].into()));
-        let mut sum = _mm512_zextsi128_si512(_mm_cvtsi32_si128((!crc).cast_signed()));
-        for block in blocks.as_chunks::<BLOCK>().0 {
-            // SAFETY: it reads the 64 bytes of `block`, at any alignment.
-            let block = unsafe { _mm512_loadu_si512(block.as_ptr().cast()) };
-            sum = multiply(_mm512_xor_si512(sum, block), next_block);
+        let (blocks, rest) = bytes.as_chunks::<BLOCK>();
+        let factors =
+            FACTORS[bytes.len() % WORD][MAX_WORDS - bytes.len() / WORD..].as_flattened().as_chunks::<BLOCK>().0;
+        // The last block overlaps the one before, so it counts only with the bytes that are left over.
+        let last = _mm256_and_si256(load(&bytes[bytes.len() - BLOCK..]), load(&KEEP_LAST.as_flattened()[rest.len()..]));
+        let mut sum = multiply(last, load(FACTORS[0][MAX_WORDS - BLOCK / WORD..].as_flattened()));
+        let mut initial = _mm256_zextsi128_si256(_mm_cvtsi32_si128((!crc).cast_signed()));
+        for (block, factors) in blocks.iter().zip(factors) {
+            sum = _mm256_xor_si256(sum, multiply(_mm256_xor_si256(load(block), initial), load(factors)));
+            initial = _mm256_setzero_si256();
         }
-
-        let to_end = &TO_END[last.len()];
-        let mask = ((1_u128 << last.len()) - 1) as u64;
-        // SAFETY: the mask has one bit for each byte of `last`, and bytes without a bit are not touched.
-        let last = unsafe { _mm512_maskz_loadu_epi8(mask, last.as_ptr().cast()) };
-        // SAFETY: it reads the 32 bytes of `to_end`, at any alignment.
-        let to_end = _mm512_cvtepu32_epi64(unsafe { _mm256_loadu_si256(to_end.as_ptr().cast()) });
-        let sum = multiply(_mm512_xor_si512(sum, last), to_end);
-        let sum = _mm256_xor_si256(_mm512_castsi512_si256(sum), _mm512_extracti64x4_epi64::<1>(sum));
         let sum = _mm_xor_si128(_mm256_castsi256_si128(sum), _mm256_extracti128_si256::<1>(sum));
 
         // Barrett's division of the 96 bits that are left.
@@ -88,12 +73,20 @@ mod avx512 {
         !_mm_extract_epi32::<2>(remainder).cast_unsigned()
     }
 
+    #[inline]
+    #[target_feature(enable = "avx2")]
+    fn load(bytes: &[u8]) -> __m256i {
+        let block = &bytes[..BLOCK];
+        // SAFETY: it reads the 32 bytes of `block`, at any alignment.
+        unsafe { _mm256_loadu_si256(block.as_ptr().cast()) }
+    }
+
     /// Multiplies each word by its factor, and adds the products in pairs.
     #[inline]
-    #[target_feature(enable = "avx512f,vpclmulqdq")]
-    fn multiply(words: __m512i, factors: __m512i) -> __m512i {
-        let even = _mm512_clmulepi64_epi128::<0x00>(words, factors);
-        _mm512_xor_si512(even, _mm512_clmulepi64_epi128::<0x11>(words, factors))
+    #[target_feature(enable = "avx2,vpclmulqdq")]
+    fn multiply(words: __m256i, factors: __m256i) -> __m256i {
+        let even = _mm256_clmulepi64_epi128::<0x00>(words, factors);
+        _mm256_xor_si256(even, _mm256_clmulepi64_epi128::<0x11>(words, factors))
     }
 }
 
@@ -104,8 +97,8 @@ mod tests {
     #[test]
     fn it_agrees_with_a_library_at_every_length_and_alignment() {
         let Some(crc32) = wide_crc32() else { return };
-        let bytes: Vec<u8> = (0..70_000_u32).map(|n| (n.wrapping_mul(0x9E37_79B1) >> 19) as u8).collect();
-        for (start, len) in (0..65).flat_map(|start| (0..400).chain([4096, 65_537]).map(move |len| (start, len))) {
+        let bytes: Vec<u8> = (0..2100_u32).map(|n| (n.wrapping_mul(0x9E37_79B1) >> 19) as u8).collect();
+        for (start, len) in (0..33).flat_map(|start| (32..2048).map(move |len| (start, len))) {
             let (bytes, initial) = (&bytes[start..][..len], (start as u32).wrapping_mul(0x85EB_CA6B));
             let mut expected = crc32fast::Hasher::new_with_initial(initial);
             expected.update(bytes);

@@ -13,13 +13,13 @@ const DIGITS: Range<usize> = MARKER.len()..TRAILER_LEN - 1;
 /// RocketMQ keeps a CRC in a Java `int` and drops the sign.
 const MASK: u32 = 0x7FFF_FFFF;
 
-/// From this length on, nothing that we have beats the library.
-const LONG_BYTES: usize = 2048;
+/// At any other length, nothing that we have beats the library.
+const SHORT_BYTES: Range<usize> = 32..2048;
 
 /// How checksums are computed. For this workspace only.
 #[derive(Clone, Copy, Debug)]
 pub struct Crc32 {
-    /// Continues a CRC over a short input, faster than the library. That takes `unsafe`, which this crate has none of.
+    /// Continues a CRC over 32 to 2,047 bytes, faster than the library. That takes `unsafe`, which this crate has none of.
     pub short: Option<fn(u32, &[u8]) -> u32>,
 }
 
@@ -43,7 +43,7 @@ impl Crc32 {
     #[inline(always)]
     fn starting_from(self, initial: u32, bytes: &[u8]) -> u32 {
         MASK & match self.short {
-            Some(short) if bytes.len() < LONG_BYTES => short(initial, bytes),
+            Some(short) if SHORT_BYTES.contains(&bytes.len()) => short(initial, bytes),
             _ => {
                 let mut hasher = crc32fast::Hasher::new_with_initial(initial);
                 hasher.update(bytes);

@@ -117,6 +117,18 @@ impl Threads {
                 report("building an index file's filter", add_filters(&index));
                 let Ok(mut upkeep) = upkeep.lock() else { return };
 
+                // This comes first, since dropping a segment makes a checkpoint too.
+                let segment = log.end().get() / log.segment_bytes();
+                let is_due = segment != pruned_in_segment || pruned.elapsed() >= PRUNE_INTERVAL;
+                if options.retention.drops_anything() && is_due {
+                    let outcome = upkeep.prune(&options.retention);
+                    pruned = Instant::now();
+                    pruned_in_segment = segment;
+                    if outcome.as_ref().is_ok_and(|dropped| !dropped.files.is_empty()) {
+                        continue;
+                    }
+                    report("retention", outcome.map(drop));
+                }
                 let recorded = upkeep.checkpointer.last.state.as_ref().map_or(0, |state| state.queues_end.get());
                 let lag = log.end().get().saturating_sub(recorded);
                 let lags_far = lag >= CHECKPOINT_BYTES.min(2 * log.segment_bytes());
@@ -126,14 +138,6 @@ impl Threads {
                     report("a checkpoint", upkeep.checkpointer.checkpoint());
                     checkpointed = Instant::now();
                     rest = started.elapsed() * CHECKPOINT_REST;
-                }
-                let segment = log.end().get() / log.segment_bytes();
-                if options.retention.drops_anything()
-                    && (segment != pruned_in_segment || pruned.elapsed() >= PRUNE_INTERVAL)
-                {
-                    pruned_in_segment = segment;
-                    report("retention", upkeep.prune(&options.retention).map(drop));
-                    pruned = Instant::now();
                 }
             }
         })

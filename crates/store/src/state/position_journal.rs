@@ -1,8 +1,9 @@
 //! The changes to the groups' positions since `consumerOffset.json` was written, so that a commit need not write them
 //! all. `docs/format.md` gives its layout.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeSet, HashMap};
 
+use foldhash::fast::FixedState;
 use segment::{DataFile, fs};
 use serde::{Deserialize, Serialize};
 
@@ -18,7 +19,7 @@ const MIN_BASE_BYTES: u64 = 512;
 #[derive(Debug, Default, Deserialize, Serialize)]
 pub(crate) struct Changes {
     removed: BTreeSet<String>,
-    moved: BTreeMap<String, Offsets>,
+    moved: HashMap<String, Offsets, FixedState>,
 }
 
 impl Changes {
