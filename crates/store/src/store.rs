@@ -131,7 +131,7 @@ impl Store {
     /// it on the sync. Dropping the future gives up only the wait: the message stays appended.
     ///
     /// Like any append, the call itself waits for the disk while another thread [deletes its topic](Self::delete_topic),
-    /// and the first time after a deletion has failed or the store was opened or pruned on a full disk.
+    /// when it has [outrun retention](Retention::keep_bytes), and the first time after a deletion has failed or the store was opened or pruned on a full disk.
     ///
     /// # Errors
     /// As for [`append_durable`](Self::append_durable).

@@ -24,6 +24,9 @@ impl Retention {
     }
 
     /// Drops segments until the log holds no more than this. Queue and index files come on top.
+    ///
+    /// A fast writer can run ahead of this by four segments, or 256 MiB if that is more. Then its append waits until
+    /// the old segments are gone.
     pub fn keep_bytes(mut self, bytes: u64) -> Self {
         self.keep_bytes = Some(bytes);
         self

@@ -121,13 +121,12 @@ impl Threads {
                 let segment = log.end().get() / log.segment_bytes();
                 let is_due = segment != pruned_in_segment || pruned.elapsed() >= PRUNE_INTERVAL;
                 if options.retention.drops_anything() && is_due {
-                    let outcome = upkeep.prune(&options.retention);
+                    let has_dropped = upkeep.apply_retention().unwrap_or(false);
                     pruned = Instant::now();
                     pruned_in_segment = segment;
-                    if outcome.as_ref().is_ok_and(|dropped| !dropped.files.is_empty()) {
+                    if has_dropped {
                         continue;
                     }
-                    report("retention", outcome.map(drop));
                 }
                 let recorded = upkeep.checkpointer.last.state.as_ref().map_or(0, |state| state.queues_end.get());
                 let lag = log.end().get().saturating_sub(recorded);

@@ -17,6 +17,11 @@ use crate::recover::recovered::Cleanup;
 use crate::state::positions::Positions;
 use crate::{ErrorKind, PhysicalOffset, Result, Retention, Timestamp};
 
+/// How far appends may run ahead of a limit on size: this many segments, and at least this many bytes. Freeing a file
+/// is work for the disk too, so a writer that keeps the disk busy would otherwise leave retention ever further behind.
+const SLACK_SEGMENTS: u64 = 4;
+const MIN_SLACK_BYTES: u64 = 256 << 20;
+
 /// Lets one thread at a time checkpoint, prune or delete.
 #[derive(Debug)]
 pub(crate) struct UpkeepLock {
@@ -29,6 +34,8 @@ pub(crate) struct Upkeep {
     pub(crate) checkpointer: Checkpointer,
     positions: Arc<Positions>,
     cleanup: Cleanup,
+    /// What the store applies by itself.
+    retention: Retention,
     /// What cutting the log's tail did, until recovery has reported it.
     pub(crate) cut: Option<Cut>,
     /// Pruning failed after it began to remove files, so the next must run even if no more segments go.
@@ -38,12 +45,25 @@ pub(crate) struct Upkeep {
 }
 
 impl UpkeepLock {
-    pub(crate) fn new(mut checkpointer: Checkpointer, positions: Arc<Positions>, mut cleanup: Cleanup) -> Self {
+    pub(crate) fn new(
+        mut checkpointer: Checkpointer,
+        positions: Arc<Positions>,
+        mut cleanup: Cleanup,
+        retention: Retention,
+    ) -> Result<Self> {
         cleanup.unsynced_dirs.drain(..).for_each(|dir| checkpointer.unsynced.add_dir(dir));
         let log = checkpointer.view.log.clone();
-        let upkeep =
-            Upkeep { checkpointer, positions, cleanup, cut: None, is_half_pruned: false, newest_in: BTreeMap::new() };
-        Self { upkeep: Mutex::new(upkeep), log }
+        let upkeep = Upkeep {
+            checkpointer,
+            positions,
+            cleanup,
+            retention,
+            cut: None,
+            is_half_pruned: false,
+            newest_in: BTreeMap::new(),
+        };
+        upkeep.let_appends_pass(log.end())?;
+        Ok(Self { upkeep: Mutex::new(upkeep), log })
     }
 
     pub(crate) fn lock(&self) -> Result<MutexGuard<'_, Upkeep>> {
@@ -52,6 +72,33 @@ impl UpkeepLock {
 }
 
 impl Upkeep {
+    /// Does whatever an append has to wait for.
+    pub(crate) fn clear_way_for_append(&mut self) -> Result<()> {
+        if self.checkpointer.writer.lock()?.has_outrun_retention() {
+            self.apply_retention()?;
+        }
+        self.apply_pending_cleanup()
+    }
+
+    /// Prunes by the store's own limits, and says whether that dropped anything. If it cannot, appends go on.
+    pub(crate) fn apply_retention(&mut self) -> Result<bool> {
+        let end = self.checkpointer.view.log.end();
+        let pruned =
+            self.prune(&self.retention.clone()).inspect_err(|cause| tracing::warn!(%cause, "retention failed"));
+        self.let_appends_pass(end)?;
+        Ok(pruned.is_ok_and(|pruned| !pruned.files.is_empty()))
+    }
+
+    /// Retention has done what it can for a log that ends at `end`.
+    fn let_appends_pass(&self, end: PhysicalOffset) -> Result<()> {
+        let Some(keep_bytes) = self.retention.keep_bytes else { return Ok(()) };
+        let log = &self.checkpointer.view.log;
+        let slack = (SLACK_SEGMENTS * log.segment_bytes()).max(MIN_SLACK_BYTES);
+        let full_at = log.start().get().saturating_add(keep_bytes).max(end.get());
+        self.checkpointer.writer.lock()?.prune_at = full_at.saturating_add(slack).into();
+        Ok(())
+    }
+
     /// Makes the disk agree with what recovery or a deletion has decided. On a full disk it fails, and is tried again
     /// before the next append.
     pub(crate) fn apply_pending_cleanup(&mut self) -> Result<()> {

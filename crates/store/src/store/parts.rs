@@ -43,7 +43,7 @@ pub(super) struct Writing {
 
 impl Writing {
     pub(super) fn clean_up(&self) -> Result<()> {
-        self.upkeep.lock()?.apply_pending_cleanup()
+        self.upkeep.lock()?.clear_way_for_append()
     }
 }
 
@@ -85,7 +85,7 @@ impl Parts {
         let writer = Arc::new(Writer::new(appending, options, refusals, current.waiters.clone(), syncer.clone()));
         let checkpointer =
             Checkpointer::new(parts.paths.clone(), current.view(), writer.clone(), syncer.clone(), recovered.last);
-        let upkeep = Arc::new(UpkeepLock::new(checkpointer, positions.clone(), cleanup));
+        let upkeep = Arc::new(UpkeepLock::new(checkpointer, positions.clone(), cleanup, options.retention.clone())?);
 
         let report = &mut parts.recovery;
         report.warnings.extend(positions.warning()?);

@@ -21,13 +21,28 @@ pub(crate) struct Appending {
     pub(crate) is_cleanup_pending: bool,
     /// Nothing may be appended to this topic until it has been deleted.
     pub(crate) deleting: Option<Box<str>>,
+    /// Once the log reaches this offset, appends wait until retention has caught up.
+    pub(crate) prune_at: PhysicalOffset,
     pub(super) eager_sync_at: u64,
     clock: Clock,
 }
 
 impl Appending {
     pub(crate) fn new(appender: Appender, dispatcher: Dispatcher) -> Self {
-        Self { appender, dispatcher, is_cleanup_pending: true, deleting: None, eager_sync_at: 0, clock: Clock::new() }
+        Self {
+            appender,
+            dispatcher,
+            is_cleanup_pending: true,
+            deleting: None,
+            prune_at: PhysicalOffset::new(u64::MAX),
+            eager_sync_at: 0,
+            clock: Clock::new(),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn has_outrun_retention(&self) -> bool {
+        self.appender.log().end() >= self.prune_at
     }
 
     /// `hashes` are those of the unit's keys.

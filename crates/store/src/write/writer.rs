@@ -62,7 +62,7 @@ impl Writer {
         }
     }
 
-    /// `clean_up` is called, without the lock, if cleanup is pending or the topic is being deleted. It waits for either.
+    /// `clean_up` is called, without the lock, if cleanup is pending, retention lags or the topic is being deleted.
     #[inline]
     pub(crate) fn append(
         &self,
@@ -145,7 +145,8 @@ impl Writer {
         loop {
             latch::check(&self.log)?;
             let appending = self.appending.try_lock().or_else(|_| self.wait_for_lock(contention))?;
-            if !appending.is_cleanup_pending && !appending.deleting.as_deref().is_some_and(&is_for) {
+            let is_being_deleted = appending.deleting.as_deref().is_some_and(&is_for);
+            if !(appending.is_cleanup_pending || appending.has_outrun_retention() || is_being_deleted) {
                 return Ok(appending);
             }
             drop(appending);

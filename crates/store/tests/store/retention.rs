@@ -86,3 +86,23 @@ fn retention_runs_in_the_background() {
     eventually(|| store.log_range().start.get() == 2 * SEGMENT_BYTES);
     assert_holds(&store, 2 * PER_SEGMENT..40);
 }
+
+/// Without background threads, retention is as far behind as it can be.
+#[test]
+fn appends_cannot_outrun_a_limit_on_size_and_do_not_stop_for_a_group_that_holds_it_back() {
+    const MIB: u64 = 1 << 20;
+    let scratch = Scratch::new();
+    let options = crate::scratch::idle().segment_bytes(8 * MIB).retention(Retention::new().keep_bytes(16 * MIB));
+    let store = options.background_threads(false).open(scratch.path()).unwrap();
+    let body = vec![1; 2 * MIB as usize];
+    let most_after = |appends: u32| {
+        let size_after_one = |_| {
+            store.append(mqsilo::Message::new(TOPIC, &body)).unwrap();
+            store.log_range().end.get() - store.log_range().start.get()
+        };
+        (0..appends).map(size_after_one).max().unwrap() / MIB
+    };
+    assert!((256..=16 + 256 + 8).contains(&most_after(115)));
+    store.group("slow").unwrap().reset(TOPIC, None, mqsilo::ResetTo::Start).unwrap();
+    assert!(most_after(115) > 16 + 256 + 8);
+}

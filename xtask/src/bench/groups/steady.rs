@@ -46,7 +46,8 @@ pub fn measure(rig: &Rig, outcome: &mut Outcome) -> Result<()> {
         }
         let work =
             format!("the log at its largest, limited to {} MiB, {body}", request.keep_bytes().unwrap_or(0) >> 20);
-        outcome.rows.push(Row::new(work, Unit::Bytes, samples.of((Mqsilo, 1), "most_log_bytes")));
+        let most = |contender| samples.of((contender, 1), "most_log_bytes").named(contender);
+        outcome.rows.push(Row::new(work, Unit::Bytes, most(Mqsilo)).against(most(Rocketmq4)));
         outcome
             .panels
             .push(Panel::of(format!("Append in steady state, {body}"), CONTENDERS.map(|it| rate(it, 1)).to_vec()));
