@@ -10,16 +10,16 @@ permissions:
 
 jobs:
   checks:
-    runs-on: ubuntu-latest
-    timeout-minutes: 45
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
         with:
-          # The API is compared with that of the last release.
+          # The API is compared with that of the last release, and the costs with those of an earlier commit.
           fetch-depth: 0
-      # The gate's instruction budgets were recorded with this compiler.
+      # A newer clippy brings new warnings, which should not fail an unrelated change.
       - run: rustup toolchain install 1.95.0 --profile minimal && rustup default 1.95.0
-      - uses: actions/cache@v4
+      - uses: actions/cache@v5
         with:
           path: |
             ~/.cache/mqsilo-ci
