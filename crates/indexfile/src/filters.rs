@@ -44,16 +44,16 @@ impl Index {
         Ok(true)
     }
 
-    pub(crate) fn remove_stale_filters(&self) -> Result<()> {
-        let Some(dir) = self.filter_dir() else { return Ok(()) };
+    /// A failure is ignored, since a stale filter only takes up room.
+    pub(crate) fn remove_stale_filters(&self) {
+        let Some(dir) = self.filter_dir() else { return };
         let files = self.files();
-        for filter in fs::list(dir)? {
+        for filter in fs::list(dir).unwrap_or_default() {
             if let Some(name) = filter.name().and_then(crate::name::parse)
                 && !files.iter().any(|file| file.name == name && file.recent.is_none())
             {
-                fs::remove_file(&filter.path)?;
+                let _ = fs::remove_file(&filter.path);
             }
         }
-        Ok(())
     }
 }

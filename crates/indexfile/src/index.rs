@@ -119,10 +119,13 @@ impl Index {
             }
             self.change(|files| files.retain(|file| file.path != *path));
         }
-        if expired.is_empty() { Ok(()) } else { self.remove_stale_filters() }
+        if !expired.is_empty() {
+            self.remove_stale_filters();
+        }
+        Ok(())
     }
 
-    /// Takes the page faults, and stages any new file, for the keys that the writer will put next. Call it on another
+    /// Brings the pages into memory, and stages any new file, for the keys that the writer will put next. Call it on another
     /// thread, every 100,000 keys or so, and only while keys come fast: it makes huge pages, and a sync after a few
     /// keys would write a whole one. It is only a hint, and does nothing on a full disk.
     pub fn prefault(&self) {

@@ -127,7 +127,8 @@ impl Survey {
         let newest_name = self.all.iter().copied().max().unwrap_or(0);
         let index = Index::new(self.dir, self.geometry, self.options);
         let writer = IndexWriter::new(index, files, newest_name)?;
-        writer.index().remove_stale_filters().map(|()| writer)
+        writer.index().remove_stale_filters();
+        Ok(writer)
     }
 }
 

@@ -28,6 +28,9 @@ pub(crate) struct Mapping {
     /// Writes are safe up to here, so it is never past the mapping.
     allocated: AtomicUsize,
     prefaulted: AtomicUsize,
+    prewritten: AtomicUsize,
+    /// The system can drop dirty pages when it fails to start a write, and tells only that caller. Held during the call.
+    prewrite_failure: Mutex<Option<io::ErrorKind>>,
     allocating: Mutex<()>,
 }
 
@@ -72,6 +75,7 @@ impl Mapping {
         scattered.iter().for_each(|scattered| drop(scattered.advise(Advice::Random)));
         let allocated = allocated.min(map.len());
         let prefaulted = AtomicUsize::new(allocated);
+        let prewritten = AtomicUsize::new(allocated);
         let allocated = AtomicUsize::new(allocated);
         Self {
             borrowed,
@@ -81,6 +85,8 @@ impl Mapping {
             moved_to: OnceLock::new(),
             allocated,
             prefaulted,
+            prewritten,
+            prewrite_failure: Mutex::new(None),
             allocating: Mutex::new(()),
         }
     }
@@ -161,7 +167,7 @@ impl Mapping {
 
     /// Allocates the part of `range` that is in the mapping, and takes the page faults that writing it would.
     pub(crate) fn prefault(&self, range: Range<usize>) -> Result<()> {
-        let Range { start, end } = self.unprepared(range)?;
+        let Range { start, end } = self.unprepared(range, &self.prefaulted)?;
         // Step by step, since each call holds a lock that the process's other threads may need.
         for step in (start..end).step_by(STEP_BYTES) {
             sys::prefault(&self.map, step..end.min(step + STEP_BYTES));
@@ -171,19 +177,22 @@ impl Mapping {
 
     /// Allocates the part of `range` that is in the mapping, and has the system write its pages out as they are.
     pub(crate) fn prewrite(&self, range: Range<usize>) -> Result<()> {
-        let range = self.unprepared(range)?;
-        if let Some(scattered) = self.scattered.as_ref().filter(|_| !range.is_empty()) {
-            sys::prefault(scattered, range.clone());
-            sys::start_writing(&DataFile::open_writable(self.path())?.file, range.start as u64..range.end as u64);
-        }
-        Ok(())
+        let range = self.unprepared(range, &self.prewritten)?;
+        let Some(scattered) = self.scattered.as_ref().filter(|_| !range.is_empty()) else { return Ok(()) };
+        let file = DataFile::open_writable(self.path())?;
+        sys::prefault(scattered, range.clone());
+        Operation::Allocate.run(self.path(), || {
+            let mut failure = self.prewrite_failure.lock().unwrap_or_else(PoisonError::into_inner);
+            sys::start_writing(&file.file, range.start as u64..range.end as u64)
+                .inspect_err(|cause| *failure = Some(cause.kind()))
+        })
     }
 
-    /// Allocates what the mapping has of `range`, and returns the part that no earlier call has.
-    fn unprepared(&self, range: Range<usize>) -> Result<Range<usize>> {
+    /// Allocates what the mapping has of `range`, and returns the part from `done` on, which it moves to the end.
+    fn unprepared(&self, range: Range<usize>, done: &AtomicUsize) -> Result<Range<usize>> {
         let end = range.end.min(self.len());
         self.reserve(end)?;
-        Ok(self.prefaulted.fetch_max(end, Ordering::Relaxed).max(range.start)..end)
+        Ok(done.fetch_max(end, Ordering::Relaxed).max(range.start)..end)
     }
 
     #[track_caller]
@@ -194,6 +203,30 @@ impl Mapping {
         }
         let operation = Operation::Sync(range.start as u64..range.end as u64);
         let file = sys::MSYNC_NEEDS_FILE.then(|| crate::fs::open_to_sync(self.path())).transpose()?;
-        operation.run_sync(self.path(), || sys::sync_mapped(&self.map, file, range))
+        operation.run_sync(self.path(), || {
+            sys::sync_mapped(&self.map, file, range)?;
+            let failure = *self.prewrite_failure.lock().unwrap_or_else(PoisonError::into_inner);
+            failure
+                .map_or(Ok(()), |kind| Err(io::Error::new(kind, "an earlier write of this file could not be started")))
+        })
+    }
+}
+
+#[cfg(all(test, not(miri)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn prewriting_changes_no_byte_and_its_failure_fails_every_later_sync() {
+        let dir = tempfile::tempdir().unwrap();
+        let file = DataFile::stage(dir.path(), 1 << 16).unwrap();
+        file.write_at(b"kept", 5000).unwrap();
+        let (mapping, _claim) = Mapping::writable(&file, Usage::Append, 0).unwrap();
+        mapping.prewrite(0..usize::MAX).unwrap();
+        mapping.sync(0..8192).unwrap();
+        assert_eq!(std::fs::read(file.path()).unwrap()[4999..5005], *b"\0kept\0");
+
+        *mapping.prewrite_failure.lock().unwrap() = Some(io::ErrorKind::StorageFull);
+        assert!(mapping.sync(0..8192).unwrap_err().is_failed_sync());
     }
 }

@@ -118,11 +118,11 @@ impl Segment {
         if self.0.writable { self.0.mapping.prefault(self.published().len()..end) } else { Ok(()) }
     }
 
-    /// Like [`allocate`](Self::allocate), for a writer that syncs often. On Linux the empty pages up to `end` are also
-    /// written to the disk, so that each sync has only data to write, and no record of which blocks are in use.
+    /// Like [`allocate`](Self::allocate), for a writer that syncs often. From Linux 5.14 on, the empty pages up to
+    /// `end` are also written to the disk. Each sync then has only data to write, and no record of blocks in use.
     ///
     /// # Errors
-    /// The disk is full, or the file cannot be opened.
+    /// The disk is full, or the file cannot be opened. Or the write cannot be started, and then every later sync fails.
     pub fn prewrite(&self, end: usize) -> Result<()> {
         if self.0.writable { self.0.mapping.prewrite(self.published().len()..end) } else { Ok(()) }
     }

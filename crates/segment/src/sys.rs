@@ -158,11 +158,15 @@ mod linux {
     }
 
     /// Does not wait. If the write fails, the next sync through any descriptor that is open now reports it.
-    pub(crate) fn start_writing(file: &File, range: Range<u64>) {
+    pub(crate) fn start_writing(file: &File, range: Range<u64>) -> io::Result<()> {
         let start = range.start.cast_signed();
         let len = (range.end - range.start).cast_signed();
         // SAFETY: the descriptor is open, and the call touches no memory.
-        unsafe { libc::sync_file_range(file.as_raw_fd(), start, len, libc::SYNC_FILE_RANGE_WRITE) };
+        let status = unsafe { libc::sync_file_range(file.as_raw_fd(), start, len, libc::SYNC_FILE_RANGE_WRITE) };
+        let error = io::Error::last_os_error();
+        // After these the call has lost nothing.
+        let is_harmless = matches!(error.raw_os_error(), Some(libc::ENOSYS | libc::EPERM | libc::ENOMEM | libc::EINTR));
+        if status == -1 && !is_harmless { Err(error) } else { Ok(()) }
     }
 
     /// A real-time or idle policy that the thread has inherited was chosen on purpose, and stays.
@@ -203,7 +207,9 @@ mod macos {
         Err(io::ErrorKind::Unsupported.into())
     }
 
-    pub(crate) fn start_writing(_: &File, _: Range<u64>) {}
+    pub(crate) fn start_writing(_: &File, _: Range<u64>) -> io::Result<()> {
+        Ok(())
+    }
 
     pub(crate) fn never_preempt() {}
 

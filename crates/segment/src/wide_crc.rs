@@ -4,7 +4,7 @@
 /// Continues a CRC-32 (the one of zlib) over more bytes. A new one starts at 0.
 type Crc32 = fn(u32, &[u8]) -> u32;
 
-/// A fast CRC-32, if this processor has the instructions for it. It takes 32 to 2,047 bytes, and panics on any other
+/// A fast CRC-32, if this processor has the instructions for it. It takes 32 to 2,047 bytes, and may panic on any other
 /// length.
 pub fn wide_crc32() -> Option<Crc32> {
     #[cfg(all(target_arch = "x86_64", not(miri)))]
