@@ -1,4 +1,4 @@
-//! Any bytes as RocketMQ's `checkpoint`, our `mqsilo/state` or `config/consumerOffset.json`, by how they start.
+//! Any bytes as RocketMQ's `checkpoint`, `config/consumerOffset.json`, or our `state` or `positions`, by how they start.
 
 #![no_main]
 
@@ -26,6 +26,9 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let (name, content) = match bytes {
         [b'm', content @ .., _, _, _, _] => ("mqsilo/state", with_crc([b"m", content].concat())),
         [b'{', ..] => ("config/consumerOffset.json", bytes.to_vec()),
+        [b' ', ..] => {
+            ("mqsilo/positions", [format!("{:08x} ", crc32fast::hash(bytes)).as_bytes(), bytes, b"\n"].concat())
+        }
         _ => ("checkpoint", bytes.to_vec()),
     };
     let path = CRASHED.path().join(name);

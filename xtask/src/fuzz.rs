@@ -112,6 +112,7 @@ fn seed(scratch: &Path) -> Result<()> {
         }
     }
     BROKER_FILES.iter().try_for_each(|bytes| add("broker_files", bytes))?;
+    add("checkpoint", br#" {"Shipments@g":{"0":[null,1]}}"#)?;
     add("broker_conf", BROKER_CONF.as_bytes())?;
     Ok(add("checkpoint", &own_state(&scratch.join("store"))?)?)
 }

@@ -326,6 +326,9 @@ impl Store {
     /// # Errors
     /// A file cannot be read, or the segments cannot be one log. Damage is no error, but part of the result.
     pub fn verify(&self, mut progress: impl FnMut(Progress)) -> Result<Verification> {
+        if self.0.options.only_topics.is_some() {
+            return Verification::of_with(self.path(), &self.0.options, progress);
+        }
         Ok(diagnose(&self.0.paths, &self.0.options, &mut (), &mut progress)?.verification)
     }
 }

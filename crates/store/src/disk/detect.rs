@@ -1,5 +1,6 @@
 //! Recognises which of RocketMQ's layouts a directory has.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use commitlog::CommitLog;
@@ -17,18 +18,23 @@ const MIN_EVENLY_SPREAD_SEGMENTS: usize = 3;
 
 /// The paths of what may be a store in any of RocketMQ's layouts.
 pub(crate) fn paths(root: &Path, options: &Options) -> Result<Paths> {
+    paths_for_topics(root, options, None)
+}
+
+/// Like [`paths`], and with `only` it may overlook light queues among the other topics.
+pub(crate) fn paths_for_topics(root: &Path, options: &Options, only: Option<&BTreeSet<String>>) -> Result<Paths> {
     let mut paths = Paths::new(root);
     if !fs::is_file(&paths.root)? {
         paths.log_dirs = log_dirs::configured(&paths, &options.broker_paths)?;
     }
     if fs::is_dir(&paths.root)? {
-        paths.layout = layout(&paths, options)?;
+        paths.layout = layout(&paths, only)?;
     }
     paths.layout.warnings.clone_from(&options.warnings);
     Ok(paths)
 }
 
-fn layout(paths: &Paths, options: &Options) -> Result<Layout> {
+fn layout(paths: &Paths, only: Option<&BTreeSet<String>>) -> Result<Layout> {
     let mut found = Vec::new();
     let root = &paths.root;
     let dledger = dledger_log(paths)?;
@@ -49,7 +55,7 @@ fn layout(paths: &Paths, options: &Options) -> Result<Layout> {
     }
     let mut layout = Layout { features: found, warnings: Vec::new() };
     // Listing every topic would be most of the cost of opening only a few.
-    let only = if fs::exists(&paths.state())? { options.only_topics.as_ref() } else { None };
+    let only = if fs::exists(&paths.state())? { only } else { None };
     let light = light_queue(paths, &paths.list_topics(only)?, layout.log_dir().unwrap_or(&paths.log()))?;
     layout.features.extend(light.map(|dir| (Feature::LightQueues, dir)));
     Ok(layout)

@@ -83,14 +83,18 @@ pub(super) fn write(paths: &Paths, topics: &TopicStates) -> Result<Option<TableN
     Ok(Some(name))
 }
 
+/// Every table that is there.
+pub(crate) fn files(paths: &Paths) -> Result<Vec<PathBuf>> {
+    let is_table = |file: &fs::DirEntry| file.name().is_some_and(|name| name.starts_with(PREFIX));
+    Ok(fs::list(&paths.own())?.into_iter().filter(is_table).map(|file| file.path).collect())
+}
+
 pub(super) fn remove_all_but(paths: &Paths, kept: Option<TableName>) -> Result<()> {
     let kept = kept.map(|name| name.path(paths));
     let mut unsynced = fs::Unsynced::default();
-    for file in fs::list(&paths.own())? {
-        if file.name().is_some_and(|name| name.starts_with(PREFIX)) && Some(&file.path) != kept.as_ref() {
-            fs::remove_file(&file.path)?;
-            unsynced.add_dir(paths.own());
-        }
+    for path in files(paths)?.into_iter().filter(|path| Some(path) != kept.as_ref()) {
+        fs::remove_file(&path)?;
+        unsynced.add_dir(paths.own());
     }
     Ok(unsynced.sync()?)
 }
@@ -174,6 +178,25 @@ fn take_row<'a>(rows: &mut &'a [u8]) -> Option<(&'a str, u32, QueueState)> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn any_rows_under_a_right_crc_are_read_or_are_damage() {
+        let dir = tempfile::tempdir().unwrap();
+        let paths = Paths::new(dir.path());
+        let name = TableName { id: 1, pages: 1 };
+        std::fs::create_dir(paths.own()).unwrap();
+        let mut random = fastrand::Rng::with_seed(1);
+        let outcomes = (0..500).map(|_| {
+            let mut page: Vec<_> =
+                (0..random.usize(..=ROWS_BYTES) >> random.u32(..8)).map(|_| random.u8(..48)).collect();
+            page.resize(ROWS_BYTES, 0);
+            page.extend(name.crc_of(0, &page));
+            std::fs::write(name.path(&paths), page).unwrap();
+            QueueTable::open(&paths, name).unwrap().all().err().map(|error| error.kind())
+        });
+        let outcomes: std::collections::HashSet<_> = outcomes.collect();
+        assert_eq!(outcomes, [None, Some(ErrorKind::Damaged)].into());
+    }
 
     #[test]
     fn each_topic_is_found_whole_wherever_the_pages_end() {

@@ -24,6 +24,9 @@ const CHECKPOINT_BYTES: u64 = 16 << 20;
 const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(5);
 /// After a checkpoint the disk rests this many times as long as it took, which counts when there are many queues.
 const CHECKPOINT_REST: u32 = 4;
+/// The same two for moving the journal of positions into the file that a broker would read after a crash.
+const BROKER_POSITIONS_INTERVAL: Duration = Duration::from_secs(5);
+const BROKER_POSITIONS_REST: u32 = 100;
 
 /// Stops and joins its threads on drop.
 #[derive(Debug)]
@@ -111,9 +114,15 @@ impl Threads {
             let mut checkpointed = Instant::now();
             let mut pruned = Instant::now();
             let mut pruned_in_segment = 0;
+            let mut save_for_broker_at = Instant::now() + BROKER_POSITIONS_INTERVAL;
             let mut rest = Duration::ZERO;
             while stopped.recv_timeout(UPKEEP_TICK) == Err(RecvTimeoutError::Timeout) && !log.has_failed() {
                 report("saving the groups' positions", positions.save());
+                let now = Instant::now();
+                if now >= save_for_broker_at {
+                    report("saving the groups' positions", positions.save_for_broker());
+                    save_for_broker_at = now + BROKER_POSITIONS_INTERVAL.max(now.elapsed() * BROKER_POSITIONS_REST);
+                }
                 report("building an index file's filter", add_filters(&index));
                 let Ok(mut upkeep) = upkeep.lock() else { return };
 

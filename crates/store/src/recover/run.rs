@@ -18,8 +18,8 @@ use crate::derive::tag_keys;
 use crate::derive::units::end_of;
 use crate::derive::walk::{Met, Walk};
 use crate::disk::inventory::{Condition, Inventory};
-use crate::disk::lock;
 use crate::disk::paths::Paths;
+use crate::disk::{detect, lock};
 use crate::{Options, Result, Timestamp};
 
 const DAY_MILLIS: f64 = 86_400_000.0;
@@ -62,6 +62,7 @@ fn read_inventory(paths: &Paths, options: &Options, condition: Condition) -> Res
         if inventory.current_state().map_or(Ok(false), |state| own::still_holds(state, &inventory))? {
             return Ok(inventory);
         }
+        return Inventory::read(&detect::paths(&paths.root, options)?, options, condition, None);
     }
     Inventory::read(paths, options, condition, None)
 }

@@ -7,12 +7,13 @@ use segment::fs;
 use unit_codec::Route;
 
 use super::rebuild::{Rebuild, Rebuilt};
+use crate::derive::units::end_of;
 use crate::disk::inventory::Condition;
 use crate::disk::lock::{self, WriteLock};
 use crate::disk::paths::Paths;
 use crate::verify::disk_state::DiskState;
 use crate::verify::pass::{Findings, Onlooker};
-use crate::{ErrorKind, Options, Result, StoredMessage};
+use crate::{ErrorKind, Options, PhysicalOffset, Result, StoredMessage};
 
 /// What lies before a fault is read again to catch up, so a guess is worth making only this early in the log.
 const EARLY_BYTES: u64 = 64 << 20;
@@ -21,6 +22,8 @@ const EARLY_BYTES: u64 = 64 << 20;
 pub(super) struct Lookout<'a> {
     options: &'a Options,
     seen: Findings,
+    /// Of the last unit that was seen.
+    end: PhysicalOffset,
     pub(super) head_start: Option<HeadStart>,
 }
 
@@ -36,11 +39,11 @@ pub(super) struct HeadStart {
 
 impl<'a> Lookout<'a> {
     pub(super) fn new(options: &'a Options) -> Self {
-        Self { options, seen: Findings::default(), head_start: None }
+        Self { options, seen: Findings::default(), end: PhysicalOffset::ZERO, head_start: None }
     }
 
     #[cold]
-    fn guess_again(&mut self, disk: &DiskState, unit: &StoredMessage) -> Result<()> {
+    fn guess_again(&mut self, disk: &DiskState) -> Result<()> {
         let parts = Rebuilt::of(disk, self.seen, false);
         let is_whole = !self.seen.has_damage;
         if is_whole && self.head_start.as_ref().is_some_and(|begun| begun.builds(parts)) {
@@ -48,8 +51,8 @@ impl<'a> Lookout<'a> {
         }
         self.head_start = None;
         let inventory = &disk.inventory;
-        let before = inventory.log.start()..unit.physical_offset();
-        let is_early = before.end.get().saturating_sub(before.start.get()) < EARLY_BYTES;
+        let before = inventory.log.start()..self.end.max(inventory.log.start());
+        let is_early = before.end.get() - before.start.get() < EARLY_BYTES;
         // In any other store, a repair changes what a rebuild reads before it begins one.
         let is_settled = inventory.condition == Condition::Closed && !disk.is_in_repair && disk.strays.is_empty();
         if (parts.queues || parts.index)
@@ -59,8 +62,11 @@ impl<'a> Lookout<'a> {
             && let Some(mut begun) = HeadStart::lock(&inventory.paths)?
         {
             let rebuild = begun.rebuild.insert(Rebuild::begin(disk, &inventory.log, parts, self.options)?);
-            rebuild.read(&inventory.log, before, &mut |_| {})?;
-            self.head_start = Some(begun);
+            match rebuild.read(&inventory.log, before, &mut |_| {}) {
+                // A unit there lacks its body CRC, so the log has to be mended first.
+                Err(error) if error.kind() == ErrorKind::Damaged => {}
+                other => self.head_start = other.map(|()| Some(begun))?,
+            }
         }
         Ok(())
     }
@@ -71,8 +77,9 @@ impl Onlooker for Lookout<'_> {
     fn see(&mut self, disk: &DiskState, unit: &StoredMessage, route: &Route<'_>, so_far: Findings) -> Result<()> {
         if so_far != self.seen {
             self.seen = so_far;
-            self.guess_again(disk, unit)?;
+            self.guess_again(disk)?;
         }
+        self.end = end_of(unit);
         match &mut self.head_start {
             Some(HeadStart { rebuild: Some(rebuild), .. }) => rebuild.add(unit, route),
             _ => Ok(()),

@@ -26,7 +26,7 @@ use crate::disk::checkpoint_file::Flushed;
 use crate::disk::inventory::{Condition, Inventory};
 use crate::disk::paths::Paths;
 use crate::disk::state_file::{self, State};
-use crate::disk::{detect, end_notes, lock, refill};
+use crate::disk::{detect, end_notes, lock, queue_table, refill};
 use crate::verify::pass::{Diagnosis, Onlooker, diagnose};
 use crate::{Error, ErrorKind, Options, Progress, Result, Verification};
 
@@ -244,7 +244,9 @@ impl Repair {
         let state = rebuild.finish(&self.found, &log)?;
 
         // While the directories change places, this record keeps the deletions and each queue's end, and trusts no entry.
-        self.saved.copy(&paths.state(), std::iter::once(0..u64::MAX))?;
+        for path in queue_table::files(paths)?.iter().chain([&paths.state()]) {
+            self.saved.copy(path, std::iter::once(0..u64::MAX))?;
+        }
         let start = state.log_start;
         let checkpoint_time = state.latest.max(disk.inventory.flushed.log);
         let fingerprint = state_file::fingerprint(&log, start)?;

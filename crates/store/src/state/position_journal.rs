@@ -1,7 +1,9 @@
-//! The changes to the groups' positions since `consumerOffset.json` was written, so that a commit need not write them
-//! all. `docs/format.md` gives its layout.
+//! The groups' steps forward since `consumerOffset.json` was written, so that a commit need not write every position.
+//! `docs/format.md` gives its layout.
+//!
+//! A broker does not read it. So a step back or a removal never goes here: without it, a group would skip messages.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap};
 
 use foldhash::fast::FixedState;
 use segment::{DataFile, fs};
@@ -9,58 +11,58 @@ use serde::{Deserialize, Serialize};
 
 use crate::Result;
 use crate::broker::config::MAX_FILE_BYTES;
-use crate::broker::offset_file::{OffsetFile, Offsets};
+use crate::broker::offset_file::OffsetFile;
 use crate::disk::paths::Paths;
 
 /// A file that fits one sector is as quick to write as a line.
-const MIN_BASE_BYTES: u64 = 512;
+const MIN_FILE_BYTES: u64 = 512;
 
-/// By `topic@group`. The removals come first.
+/// From which position, if any, to which.
+type Step = (Option<i64>, i64);
+
+/// By `topic@group` and queue id.
 #[derive(Debug, Default, Deserialize, Serialize)]
-pub(crate) struct Changes {
-    removed: BTreeSet<String>,
-    moved: HashMap<String, Offsets, FixedState>,
-}
+pub(crate) struct Steps(HashMap<String, BTreeMap<i32, Step>, FixedState>);
 
-impl Changes {
-    pub(crate) fn note_removal(&mut self, key: String) {
-        self.moved.remove(&key);
-        self.removed.insert(key);
-    }
-
-    pub(crate) fn note_move(&mut self, key: &str, queue_id: i32, offset: i64) {
-        match self.moved.get_mut(key) {
-            Some(offsets) => _ = offsets.insert(queue_id, offset),
-            None => _ = self.moved.insert(key.to_owned(), [(queue_id, offset)].into()),
+impl Steps {
+    pub(crate) fn add(&mut self, key: &str, queue_id: i32, (from, to): Step) {
+        match self.0.get_mut(key) {
+            Some(queues) => queues.entry(queue_id).or_insert((from, to)).1 = to,
+            None => _ = self.0.insert(key.to_owned(), [(queue_id, (from, to))].into()),
         }
     }
 
+    /// A position that is not where its step starts was saved later, by us or by a broker, and stays.
     fn apply_to(self, file: &mut OffsetFile) {
-        self.removed.iter().for_each(|key| _ = file.table.remove(key));
-        self.moved.into_iter().for_each(|(key, offsets)| file.table.entry(key).or_default().extend(offsets));
+        for (key, queues) in self.0 {
+            for (queue_id, (from, to)) in queues {
+                if file.table.get(&key).and_then(|stored| stored.get(&queue_id)) == from.as_ref() {
+                    file.table.entry(key.clone()).or_default().insert(queue_id, to);
+                }
+            }
+        }
     }
 }
 
 /// Adds to the journal of one version of the file.
 #[derive(Debug)]
 pub(crate) struct Journal {
-    base_crc: u32,
-    base_bytes: u64,
+    file_bytes: u64,
     bytes: u64,
 }
 
 impl Journal {
     /// For the file that was just written as `text`, and has no journal yet.
     pub(crate) fn after(text: &str) -> Self {
-        Self { base_crc: crc32fast::hash(text.as_bytes()), base_bytes: text.len() as u64, bytes: 0 }
+        Self { file_bytes: text.len() as u64, bytes: 0 }
     }
 
-    /// Durably adds `changes`. Returns `None` and adds nothing once writing the whole file costs no more.
-    pub(crate) fn add(self, changes: &Changes, paths: &Paths) -> Result<Option<Self>> {
-        let Ok(json) = serde_json::to_string(&(self.base_crc, changes)) else { return Ok(None) };
+    /// Durably adds `steps`. Returns `None` and adds nothing once writing the whole file costs no more.
+    pub(crate) fn add(self, steps: &Steps, paths: &Paths) -> Result<Option<Self>> {
+        let Ok(json) = serde_json::to_string(steps) else { return Ok(None) };
         let line = format!("{:08x} {json}\n", crc32fast::hash(json.as_bytes()));
         let bytes = self.bytes + line.len() as u64;
-        if self.base_bytes <= MIN_BASE_BYTES || bytes > self.base_bytes {
+        if self.file_bytes <= MIN_FILE_BYTES || bytes > self.file_bytes {
             return Ok(None);
         }
         if self.bytes == 0 {
@@ -86,17 +88,15 @@ impl StoredJournal {
         Ok(fs::read(&paths.position_journal(), MAX_FILE_BYTES)?.map(Self))
     }
 
-    /// Lines for another version of the file are left out: whoever wrote this one, we or a broker, came later. Returns a
-    /// warning if a line is damaged, other than the last, which a crash can tear.
+    /// Returns a warning if a line is damaged, other than the last, which a crash can tear.
     pub(crate) fn apply_to(&self, file: &mut OffsetFile, paths: &Paths) -> Option<String> {
-        let base_crc = crc32fast::hash(file.to_text().as_bytes());
         let lines: Vec<_> = self.0.split_inclusive(|&byte| byte == b'\n').collect();
         let mut damaged = None;
         for (number, line) in (1..).zip(&lines) {
             match parse(line) {
-                Some((crc, changes)) if crc == base_crc => changes.apply_to(file),
+                Some(steps) => steps.apply_to(file),
                 None if number < lines.len() => _ = damaged.get_or_insert(number),
-                _ => {}
+                None => {}
             }
         }
         let path = paths.position_journal();
@@ -106,12 +106,12 @@ impl StoredJournal {
     }
 }
 
-fn parse(line: &[u8]) -> Option<(u32, Changes)> {
+fn parse(line: &[u8]) -> Option<Steps> {
     let (crc, json) = str::from_utf8(line).ok()?.strip_suffix('\n')?.split_once(' ')?;
     serde_json::from_str(json).ok().filter(|_| u32::from_str_radix(crc, 16) == Ok(crc32fast::hash(json.as_bytes())))
 }
 
-/// Comes after the file is written. It is durable, since the file can get its old content again.
+/// Comes after the file is written. It is durable, since a position can come back to where a step starts.
 pub(crate) fn remove(paths: &Paths) -> Result<()> {
     fs::remove_file(&paths.position_journal())?;
     let mut unsynced = fs::Unsynced::default();

@@ -8,7 +8,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use foldhash::HashMap;
 use segment::fs;
 
-use super::position_journal::{self, Changes, Journal, StoredJournal};
+use super::position_journal::{self, Journal, Steps, StoredJournal};
 use crate::broker::config::{self, MAX_FILE_BYTES, POSITIONS};
 use crate::broker::offset_file::OffsetFile;
 use crate::derive::catalog::Catalog;
@@ -37,7 +37,8 @@ struct Table {
     /// A file that makes no sense is never written over: groups fail instead, and the rest of the store works.
     file: Result<OffsetFile>,
     version: u64,
-    unsaved: Changes,
+    /// `None` once there is a change that the journal cannot take.
+    unsaved: Option<Steps>,
     /// By key, if nothing but that reader's commit has changed it since.
     marks: HashMap<String, ReaderMark>,
     /// Positions were moved back, so the file is copied before it is first replaced.
@@ -129,9 +130,12 @@ impl Positions {
         }
         let queues = file.table.entry(key.clone()).or_default();
         for (id, offset) in positions.map(|(id, offset)| (id.cast_signed(), offset.get().cast_signed())) {
-            if queues.insert(id, offset) != Some(offset) {
-                unsaved.note_move(&key, id, offset);
-                *version += 1;
+            let from = queues.insert(id, offset);
+            *version += u64::from(from != Some(offset));
+            match unsaved {
+                Some(steps) if from < Some(offset) => steps.add(&key, id, (from, offset)),
+                _ if from > Some(offset) => *unsaved = None,
+                _ => {}
             }
         }
         match mark {
@@ -177,9 +181,9 @@ impl Positions {
         }
         // After any failure from here on, the next save writes the whole file.
         if let Some(journal) = saved.journal.take().filter(|_| !is_for_broker) {
-            let (changes, version) = self.table().take_unsaved();
+            let (steps, version) = self.table().take_unsaved();
             let had_journal = std::mem::replace(&mut saved.may_have_journal, true);
-            saved.journal = journal.add(&changes, &self.paths)?;
+            saved.journal = steps.map_or(Ok(None), |steps| journal.add(&steps, &self.paths))?;
             if saved.journal.is_some() {
                 saved.version = version;
                 return Ok(());
@@ -225,8 +229,8 @@ impl Positions {
 
 impl Table {
     /// With the version that they lead to.
-    fn take_unsaved(&mut self) -> (Changes, u64) {
-        (std::mem::take(&mut self.unsaved), self.version)
+    fn take_unsaved(&mut self) -> (Option<Steps>, u64) {
+        (self.unsaved.replace(Steps::default()), self.version)
     }
 
     fn remove(&mut self, is_removed: impl Fn(&str, &str) -> bool) {
@@ -239,7 +243,7 @@ impl Table {
         for key in keys {
             self.file.iter_mut().for_each(|file| _ = file.table.remove(&key));
             self.marks.remove(&key);
-            self.unsaved.note_removal(key);
+            self.unsaved = None;
             self.version += 1;
         }
     }
@@ -274,7 +278,7 @@ fn read_table(paths: &Paths, catalog: &Catalog, warnings: &mut Vec<String>) -> R
         warnings.extend(journal.apply_to(file, paths));
         version += 1;
     }
-    let mut table = Table { file, version, unsaved: Changes::default(), marks: HashMap::default(), is_copy_due: false };
+    let mut table = Table { file, version, unsaved: None, marks: HashMap::default(), is_copy_due: false };
     let is_deleted = |topic: &str| catalog.deleted_before(topic).get() > 0 && !catalog.has_messages(topic);
     table.remove(|topic, _| !catalog.admits(topic) || is_deleted(topic));
     table.is_copy_due = table.file.as_mut().is_ok_and(|file| fit(file, catalog));

@@ -49,7 +49,7 @@ impl Writing {
 
 impl Parts {
     pub(super) fn open(path: &Path, options: &Options) -> Result<Self> {
-        let paths = detect::paths(path, options)?;
+        let paths = detect::paths_for_topics(path, options, options.only_topics.as_ref())?;
         if !(options.is_writable() && options.create) {
             paths.check_is_store()?;
         } else if !paths.is_store()? {

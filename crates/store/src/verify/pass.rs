@@ -176,7 +176,7 @@ fn pass(
         }
     }
     let findings = Findings::of(&log, &queues, &index);
-    let mut warnings = warnings(&disk, &queues);
+    let mut warnings = warnings(&disk, &queues)?;
     let queue_ends = queues.ends();
     let mut config = ConfigCheck::run(inventory, &queue_ends)?;
     let timer_faults =
@@ -208,7 +208,7 @@ fn pass(
     })
 }
 
-fn warnings(disk: &DiskState, queues: &QueuesCheck<'_>) -> Vec<String> {
+fn warnings(disk: &DiskState, queues: &QueuesCheck<'_>) -> Result<Vec<String>> {
     let Inventory { paths, log, condition, .. } = &disk.inventory;
     let mut warnings = paths.layout.warnings();
     let root = paths.root.display();
@@ -220,6 +220,10 @@ fn warnings(disk: &DiskState, queues: &QueuesCheck<'_>) -> Vec<String> {
             warnings.push(format!("{root}: the store was not closed; {unchecked}, since recovery derives them"))
         }
         Condition::Live => warnings.push(format!("{root}: a writer has the store open; {unchecked}")),
+    }
+    if *condition != Condition::Live && segment::fs::exists(&paths.position_journal())? {
+        let cause = "a broker does not see these commits until mqsilo has opened the store for writing";
+        warnings.push(format!("{}: {cause}", paths.position_journal().display()));
     }
     if disk.is_index_off && disk.trusted.index_files.is_empty() {
         warnings
@@ -236,5 +240,5 @@ fn warnings(disk: &DiskState, queues: &QueuesCheck<'_>) -> Vec<String> {
     let stray =
         |path: &std::path::PathBuf| format!("{}: this does not belong here, and can stop RocketMQ", path.display());
     warnings.extend(disk.strays.iter().take(MAX_LISTED).map(stray));
-    warnings
+    Ok(warnings)
 }

@@ -2,7 +2,7 @@
 
 use mqsilo::{ErrorKind, Options, Repair};
 
-use crate::patient::{Files, Patient, TOPIC, append, files_in, tiny};
+use crate::patient::{Files, PER_SEGMENT, Patient, TOPIC, append, files_in, tiny};
 
 fn prepare(patient: &Patient) -> mqsilo::Result<Repair> {
     Repair::prepare(&patient.root, &tiny(), |_| {})
@@ -37,6 +37,27 @@ fn it_takes_the_same_steps_to_the_same_files_whatever_else_it_finds_later() {
         assert_eq!(Vec::from_iter(repair.steps().iter().map(|step| step.kind)), steps, "{lost:?}");
         assert!(derived(&patient) == expected, "{lost:?}, {is_damaged}");
         assert_eq!(patient.plan().steps(), []);
+    }
+}
+
+#[test]
+fn the_first_fault_can_be_at_any_unit_and_after_one_without_its_body_crc() {
+    const BODY_CRC_POSITION: u64 = 8;
+    for (before, lacks_crc) in (1..2 * PER_SEGMENT + 2).flat_map(|before| [(before, false), (before, true)]) {
+        let patient = Patient::new();
+        let store = tiny().unit_crc(!lacks_crc).open(&patient.root).unwrap();
+        append(&store, "early", 0..before);
+        append(&store, TOPIC, before..20);
+        store.close().unwrap();
+        let whole = derived(&patient);
+        patient.remove("consumequeue/orders");
+        if lacks_crc {
+            patient.overwrite(patient.segment(0), BODY_CRC_POSITION, &[0; 4]);
+        }
+        let repair = prepare(&patient).unwrap();
+        assert_eq!(patient.path("mqsilo/repair").exists(), !lacks_crc, "{before}");
+        repair.apply(|_| {}).unwrap();
+        assert!(derived(&patient) == whole, "{before}, {lacks_crc}");
     }
 }
 

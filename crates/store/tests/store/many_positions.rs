@@ -7,7 +7,7 @@ use mqsilo::{Message, Repair, ResetTo, Store};
 
 use crate::files;
 use crate::orders::{self, TOPIC};
-use crate::scratch::Scratch;
+use crate::scratch::{Scratch, eventually, idle};
 
 const GROUPS: usize = 100;
 
@@ -17,6 +17,11 @@ fn brokers_file(scratch: &Scratch) -> PathBuf {
 
 fn journal(scratch: &Scratch) -> PathBuf {
     scratch.path().join("mqsilo/positions")
+}
+
+/// No thread empties the journal while a test looks at it.
+fn open(scratch: &Scratch) -> Store {
+    idle().background_threads(false).open(scratch.path()).unwrap()
 }
 
 fn commit(store: &Store, group: usize, next: u64) {
@@ -34,19 +39,19 @@ fn positions_for_broker(scratch: &Scratch) -> [Option<u64>; 4] {
 }
 
 const IN_FILE: [Option<u64>; 4] = [Some(1); 4];
-const COMMITTED: [Option<u64>; 4] = [Some(2), Some(5), None, Some(7)];
+const COMMITTED: [Option<u64>; 4] = [Some(2), Some(5), Some(3), Some(7)];
 
 /// Has [`IN_FILE`] in the broker's file, and the way to [`COMMITTED`] in the journal.
 fn with_journal(scratch: &Scratch) -> Store {
-    let store = scratch.open();
-    orders::append(&store, 0..10);
+    let store = open(scratch);
+    orders::append(&store, 0..200);
     (0..GROUPS).for_each(|group| commit(&store, group, 1));
     store.close().unwrap();
-    let store = scratch.open();
+    let store = open(scratch);
     commit(&store, GROUPS, 1);
     commit(&store, 0, 2);
     commit(&store, 1, 5);
-    store.group("g2").unwrap().remove().unwrap();
+    commit(&store, 2, 3);
     commit(&store, 3, 7);
     assert_eq!(positions_for_broker(scratch), IN_FILE);
     store
@@ -70,24 +75,47 @@ fn a_brokers_file_is_right_after_a_close_a_recovery_or_a_repair() {
 }
 
 #[test]
+fn what_would_make_a_broker_skip_messages_is_in_its_file_at_once() {
+    let scratch = Scratch::new();
+    let store = with_journal(&scratch);
+    commit(&store, 0, 0);
+    assert_eq!(positions_for_broker(&scratch), [Some(0), Some(5), Some(3), Some(7)]);
+    store.group("g1").unwrap().remove().unwrap();
+    assert_eq!(positions_for_broker(&scratch), [Some(0), None, Some(3), Some(7)]);
+    store.delete_topic(TOPIC).unwrap();
+    assert_eq!(positions_for_broker(&scratch), [None; 4]);
+}
+
+#[test]
+fn an_open_store_brings_a_brokers_file_up_to_date_by_itself() {
+    let scratch = Scratch::new();
+    scratch.crash(with_journal(&scratch));
+    let store = scratch.open();
+    commit(&store, 0, 9);
+    eventually(|| positions_for_broker(&scratch)[0] == Some(9));
+}
+
+#[test]
 fn the_journal_never_outgrows_the_file() {
     let scratch = Scratch::new();
     let store = with_journal(&scratch);
     let len = |path: PathBuf| path.metadata().map_or(0, |file| file.len());
-    for round in 0..200 {
-        commit(&store, 0, round % 10);
+    for round in 3..200 {
+        commit(&store, 0, round);
         assert!(len(journal(&scratch)) <= len(brokers_file(&scratch)));
-        assert_eq!(positions(&Store::open_read_only(scratch.path()).unwrap())[0], Some(round % 10));
+        assert_eq!(positions(&Store::open_read_only(scratch.path()).unwrap())[0], Some(round));
     }
 }
 
 #[test]
-fn what_a_broker_has_saved_since_wins_over_the_journal() {
+fn a_position_that_a_broker_has_moved_since_stays_and_the_other_commits_are_kept() {
     let scratch = Scratch::new();
     scratch.crash(with_journal(&scratch));
+    let warnings = mqsilo::Verification::of(scratch.path(), |_| {}).unwrap().warnings;
+    assert!(warnings.iter().any(|warning| warning.contains("a broker does not see these commits")));
     let text = fs::read_to_string(brokers_file(&scratch)).unwrap();
     fs::write(brokers_file(&scratch), text.replace("@g1\":{0:1}", "@g1\":{0:9}")).unwrap();
-    assert_eq!(positions(&scratch.open()), [Some(1), Some(9), Some(1), Some(1)]);
+    assert_eq!(positions(&scratch.open()), [Some(2), Some(9), Some(3), Some(7)]);
     assert!(!journal(&scratch).exists());
 }
 
@@ -98,11 +126,11 @@ fn a_damaged_line_is_named_and_costs_only_its_own_commit_and_a_torn_one_is_no_da
     let text = fs::read_to_string(journal(&scratch)).unwrap();
     fs::write(journal(&scratch), &text[..text.len() - 3]).unwrap();
     let store = Store::open_read_only(scratch.path()).unwrap();
-    assert_eq!((positions(&store), store.recovery().warnings.len()), ([Some(2), Some(5), None, Some(1)], 0));
+    assert_eq!((positions(&store), store.recovery().warnings.len()), ([Some(2), Some(5), Some(3), Some(1)], 0));
 
-    files::write_at(&journal(&scratch), 0, text.replace(":5}", ":9}").as_bytes());
+    files::write_at(&journal(&scratch), 0, text.replace(",5]", ",9]").as_bytes());
     let store = scratch.open();
-    assert_eq!(positions(&store), [Some(2), Some(1), None, Some(7)]);
+    assert_eq!(positions(&store), [Some(2), Some(1), Some(3), Some(7)]);
     assert!(store.recovery().warnings[0].contains("positions: line 2 is damaged"), "{:?}", store.recovery());
 }
 
@@ -115,7 +143,7 @@ fn a_commit_that_finds_the_disk_full_is_saved_by_the_next() {
     scratch.disk.set_full(false);
     commit(&store, 1, 8);
     scratch.crash(store);
-    assert_eq!(positions(&scratch.open()), [Some(9), Some(8), None, Some(7)]);
+    assert_eq!(positions(&scratch.open()), [Some(9), Some(8), Some(3), Some(7)]);
 }
 
 /// A commit takes only the queues that have moved, so it must know when anything else has changed the group.
