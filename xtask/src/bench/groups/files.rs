@@ -19,6 +19,14 @@ pub fn evict(dir: &Path) -> Result<()> {
     tree(dir)?.iter().try_for_each(|path| Ok(fadvise(File::open(path)?, 0, None, Advice::DontNeed)?))
 }
 
+/// Brings the tree's pages into the cache.
+pub fn load(dir: &Path) -> Result<()> {
+    for path in tree(dir)?.iter().filter(|path| path.is_file()) {
+        std::io::copy(&mut File::open(path)?, &mut std::io::sink())?;
+    }
+    Ok(())
+}
+
 fn tree(root: &Path) -> Result<Vec<PathBuf>> {
     let mut paths = vec![root.to_owned()];
     if root.is_dir() {

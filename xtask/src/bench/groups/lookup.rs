@@ -1,8 +1,9 @@
 //! Lookups by key.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use mqsilo_benches::{Request, Work};
 
+use super::files;
 use super::stocked::Stocked;
 use super::{FEW, SMALL};
 use crate::bench::chart::Panel;
@@ -16,6 +17,8 @@ use crate::bench::samples::{RATE, Samples};
 const KEYS: u64 = 20_000_000;
 /// A fourth store of this size would push the others out of the cache, so only one release of RocketMQ takes part.
 const CONTENDERS: [Contender; 3] = [Mqsilo, Rocketmq4, FJALL];
+/// For each lookup in a store that counts as cached: one page in a thousand.
+const MOST_DISK_BYTES: f64 = 4.0;
 const HOT_LOOKUPS: u64 = 20_000;
 /// A hundredth of the usual file.
 const SMALL_FILE_KEYS: u64 = 200_000;
@@ -23,8 +26,14 @@ const SMALL_FILE_KEYS: u64 = 200_000;
 pub fn measure(rig: &Rig, outcome: &mut Outcome) -> Result<()> {
     let request = rig.request(Work::Load, "store", KEYS, SMALL.bytes);
     let mut stores = Stocked::loaded(rig, &CONTENDERS, &request)?;
+    // Loading the later stores has pushed the earlier ones out of the cache. `fjall` has a cache of its own.
+    [Mqsilo, Rocketmq4].into_iter().try_for_each(|contender| files::load(&rig.path(contender)))?;
     for (work, name) in [(Work::Hit, "hit"), (Work::Miss, "miss")] {
         let samples = stores.read(&CONTENDERS, &request.with(work))?;
+        for contender in [Mqsilo, FJALL] {
+            let each = samples.of(contender, "read_bytes").over(&samples.of(contender, "operations")).highest();
+            ensure!(each < MOST_DISK_BYTES, "{contender} read {each:.0} B from disk for each lookup; add memory");
+        }
         let what = format!("{name}, {}M keys, {SMALL}", KEYS / 1_000_000);
         outcome.rows.extend(rows(&format!("lookup {what}"), &samples, &[Rocketmq4]));
         outcome.panels.push(Panel::new(format!("Lookup {what}"), &samples, &CONTENDERS));
