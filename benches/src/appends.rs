@@ -9,7 +9,7 @@ use futures_util::future::try_join_all;
 
 use crate::request::{passed, rate};
 use crate::workload::Batches;
-use crate::{Figures, Keys, Request, Subject, Workload};
+use crate::{Figures, Keys, Request, Subject, Transfer, Workload};
 
 /// Reading the clock for every message would be a large share of a quick append.
 const APPENDS_PER_CLOCK_READING: u64 = 256;
@@ -34,6 +34,17 @@ pub fn durable<S: Subject>(store: &S, request: &Request, first: u64) -> Result<F
     ensure!(request.batch == 1, "durable appends are not measured in batches");
     let append = |workload: &mut Workload, number| store.append_durable(workload.draft(number));
     flood(store, request, first, 1, || Workload::new(request.body_bytes, request.queues), append)
+}
+
+/// Each writer has an account of its own, so no transfer meets a conflict.
+pub fn transfers<S: Subject>(store: &S, request: &Request, first: u64) -> Result<Figures> {
+    ensure!(request.batch == 1, "transfers are not measured in batches");
+    let transfer = |(workload, newest): &mut (Workload, Option<u64>), number: u64| {
+        let (id, account) = (format!("transfer-{number}"), format!("account-{first}-{}", number % request.writers));
+        let transfer = Transfer { id: &id, account: &account, newest: *newest, draft: workload.draft(number) };
+        store.transfer(transfer).map(|place| *newest = Some(place))
+    };
+    flood(store, request, first, 1, || (Workload::new(request.body_bytes, request.queues), None), transfer)
 }
 
 /// Like [`durable`], with a task for each writer, all on this thread.

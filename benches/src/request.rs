@@ -27,6 +27,8 @@ pub enum Work {
     Durable,
     /// The same, with each writer a task, all on one thread
     DurableTasks,
+    /// Commit durable transactions of two messages, each with a condition and an id
+    Transfers,
     /// Append at a steady rate, timing each message from when it was due
     Paced,
     /// Fill the store in the quickest way it has, and sync it

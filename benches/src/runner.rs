@@ -63,13 +63,17 @@ impl<S: Subject> Runner<S> {
 
     fn measure(&mut self, request: &Request) -> Result<Figures> {
         let (store, first) = (&self.store, self.next_message);
-        if matches!(request.work, Work::Append | Work::Durable | Work::DurableTasks | Work::Paced | Work::Load) {
+        if matches!(
+            request.work,
+            Work::Append | Work::Durable | Work::DurableTasks | Work::Transfers | Work::Paced | Work::Load
+        ) {
             self.next_message += request.messages;
         }
         match request.work {
             Work::Append => appends::append(store, request, first),
             Work::Durable => appends::durable(store, request, first),
             Work::DurableTasks => appends::durable_tasks(store, request, first),
+            Work::Transfers => appends::transfers(store, request, first),
             Work::Steady => steady::write_through(store, request, &mut self.next_message),
             Work::Paced => appends::paced(store, request, first),
             Work::Load => {

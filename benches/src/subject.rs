@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail};
 
-use crate::{Draft, Figures, Request, Workload};
+use crate::{Draft, Figures, Request, Transfer, Workload};
 
 /// A store under measurement. It leaves out what it cannot do.
 #[allow(clippy::missing_errors_doc, reason = "every method passes on the store's own errors")]
@@ -31,6 +31,11 @@ pub trait Subject: Sized + Sync {
     /// Like [`Subject::append_durable`], without blocking the thread.
     fn append_durable_async(&self, _draft: Draft) -> impl Future<Output = Result<()>> {
         async { bail!("this store has no futures") }
+    }
+
+    /// Durably commits, and returns where the account's message lies. A repeat or a conflict is an error.
+    fn transfer(&self, _transfer: Transfer) -> Result<u64> {
+        bail!("this store has no transactions")
     }
 
     /// How many bytes its log holds, if it has retention.

@@ -94,3 +94,16 @@ impl<'a> Draft<'a> {
         mqsilo::Message::new(TOPIC, self.body).queue(self.queue).key(self.key).tag(TAG)
     }
 }
+
+/// A transaction of two messages: one with `account` as its key and `id` as its id, and `draft` as it is.
+#[derive(Clone, Copy, Debug)]
+pub struct Transfer<'a> {
+    /// No earlier transfer may have it.
+    pub id: &'a str,
+    /// The key that the condition is about.
+    pub account: &'a str,
+    /// Where that key's newest message must lie.
+    pub newest: Option<u64>,
+    /// It gives both messages their queue and body.
+    pub draft: Draft<'a>,
+}

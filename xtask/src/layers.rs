@@ -11,8 +11,10 @@ use self::source::Crate;
 use crate::workspace;
 
 /// The top-level modules of `crates/store`. Each may import those before it.
-const STORE_LAYERS: [&str; 12] =
-    ["base", "disk", "broker", "derive", "recover", "state", "write", "read", "maintain", "verify", "repair", "store"];
+const STORE_LAYERS: [&str; 13] = [
+    "base", "disk", "broker", "derive", "recover", "state", "write", "read", "maintain", "transact", "verify",
+    "repair", "store",
+];
 
 /// For each file, the other files that it imports.
 type Graph<'a> = BTreeMap<&'a str, BTreeSet<&'a str>>;

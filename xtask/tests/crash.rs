@@ -37,7 +37,7 @@ fn a_message_whose_sync_cannot_be_tried_is_not_reported_as_refused() {
 
 #[test]
 fn a_flipped_byte_costs_at_most_its_own_message() {
-    assert!(count_of("flips --one-in 131") >= 100);
+    assert!(count_of("flips --one-in 101") >= 100);
 }
 
 #[test]

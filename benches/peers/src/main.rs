@@ -7,6 +7,7 @@ mod fjall;
 mod okaywal;
 mod raft_engine;
 mod record;
+mod sqlite;
 mod walrus;
 
 use anyhow::{Result, bail};
@@ -21,9 +22,10 @@ fn main() -> Result<()> {
         Some("fjall") => run::<fjall::Fjall>(arguments),
         Some("okaywal") => run::<okaywal::Okaywal>(arguments),
         Some("raft-engine") => run::<raft_engine::RaftEngine>(arguments),
+        Some("SQLite") => run::<sqlite::Sqlite>(arguments),
         Some("walrus-rust") => run::<walrus::Walrus>(arguments),
         _ => {
-            bail!("the first argument is bare-write, commitlog, empty-loop, fjall, okaywal, raft-engine or walrus-rust")
+            bail!("the first argument is bare-write, commitlog, empty-loop, fjall, okaywal, raft-engine, SQLite or walrus-rust")
         }
     }
 }

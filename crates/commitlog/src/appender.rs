@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 use std::sync::atomic::Ordering;
+use std::time::SystemTime;
 
 use segment::{Category, DataFile, Lock, SegmentWriter};
 use unit_codec::FILLER_LEN;
@@ -9,11 +10,13 @@ use unit_codec::FILLER_LEN;
 use crate::latch::watch_for_panic;
 use crate::preparer::{Preparer, REPORT_BYTES, discard};
 use crate::{
-    CommitLog, Cut, Error, MAX_UNIT_BYTES, PhysicalOffset, Placement, Prepared, QueueOffset, Result, Timestamp,
+    CommitLog, Cut, Encoder, Error, MAX_UNIT_BYTES, Message, PhysicalOffset, Placement, Prepared, QueueOffset, Result,
+    Timestamp,
 };
 
 /// Larger writes go through the mapping in any case, which bounds the buffer for the others.
 const MAX_UNMAPPED_BYTES: usize = 64 << 10;
+const BYTES_TOPIC: &str = "log";
 
 /// The one writer of a log. What it has appended survives the process being killed; [`CommitLog::sync`] makes it
 /// survive a power cut. Dropping it does not sync.
@@ -92,6 +95,18 @@ impl Appender {
             self.pending_cut = None;
         }
         Ok(self.cut.clone())
+    }
+
+    /// Appends `bytes` as the body of a unit that is stored now, under the topic `log`, and returns its offset.
+    ///
+    /// # Errors
+    /// As for [`append_with`](Self::append_with).
+    pub fn append_bytes(&mut self, bytes: &[u8]) -> Result<PhysicalOffset> {
+        let message = Message::new(BYTES_TOPIC, bytes);
+        let encoder = Encoder::new().max_body_bytes(MAX_UNIT_BYTES).crc32(self.log.0.crc32);
+        let refused = |cause| Error::new(Category::InvalidInput, self.log.0.segments.dir.path(), None, cause);
+        let unit = encoder.prepare(&message).map_err(refused)?;
+        self.append(&unit, QueueOffset::ZERO, SystemTime::now().into())
     }
 
     /// Appends one unit and returns its offset.

@@ -1,7 +1,7 @@
 //! Reads units by offset, through a window on one segment.
 
 use std::fmt::Display;
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError};
 
 use segment::Category;
 use unit_codec::{Crc32, DecodeError, DecodeErrorKind, FILLER_LEN, Frame};
@@ -200,10 +200,18 @@ impl Cursor {
                 let wanted = len + self.read_ahead(offset, len);
                 let mut bytes = vec![0; (span.end.min(end) - offset).min(wanted as u64) as usize];
                 file.read_at(&mut bytes, offset - span.start)?;
+                self.clear_voided(&mut bytes, offset);
                 (offset, bytes.into())
             }
         };
         Ok(Some(Window { start, bytes, segment_end: span.end, crc32: self.log.crc32 }))
+    }
+
+    fn clear_voided(&self, bytes: &mut [u8], start: u64) {
+        let voided = self.log.voided.read().unwrap_or_else(PoisonError::into_inner);
+        for offset in voided.range(start..start + bytes.len() as u64) {
+            bytes[(offset - start) as usize..].iter_mut().take(FILLER_LEN).for_each(|byte| *byte = 0);
+        }
     }
 
     fn read_ahead(&self, offset: u64, len: usize) -> usize {

@@ -3,15 +3,11 @@
 //! One [`Appender`] writes. Any number of [`CommitLog`] handles read and sync beside it, and never wait for it.
 //!
 //! ```
-//! use commitlog::{Encoder, Message, Options, QueueOffset};
-//!
 //! # let root = tempfile::tempdir()?;
-//! let mut appender = Options::new().open(root.path().join("wal"))?;
+//! let mut appender = commitlog::Options::new().open(root.path().join("wal"))?;
 //! let log = appender.log().clone();
 //!
-//! let message = Message::new("ledger", b"credit 42");
-//! let now = std::time::SystemTime::now().into();
-//! let offset = appender.append(&Encoder::new().prepare(&message)?, QueueOffset::ZERO, now)?;
+//! let offset = appender.append_bytes(b"credit 42")?;
 //! log.sync()?;
 //!
 //! assert_eq!(log.read(offset)?.body(), b"credit 42");

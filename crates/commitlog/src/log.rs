@@ -3,8 +3,8 @@
 use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, PoisonError};
 use std::time::{Duration, Instant};
 
 use segment::{Category, fs};
@@ -118,6 +118,17 @@ impl CommitLog {
     /// The first segment cannot be read.
     pub fn is_dledger(&self) -> Result<bool> {
         Ok(self.cursor().dledger_framing(self.start().get(), self.segment_bytes())?.is_some())
+    }
+
+    /// Makes a read-only log read as if the size and magic of the unit at `offset` had been cleared.
+    #[doc(hidden)]
+    pub fn void(&self, offset: PhysicalOffset) {
+        self.0.voided.write().unwrap_or_else(PoisonError::into_inner).insert(offset.get());
+    }
+
+    #[doc(hidden)]
+    pub fn voided(&self) -> Vec<PhysicalOffset> {
+        self.0.voided.read().unwrap_or_else(PoisonError::into_inner).iter().map(|&offset| offset.into()).collect()
     }
 
     /// Forgets the segments that a writer in another process has removed.

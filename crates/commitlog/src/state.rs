@@ -1,6 +1,8 @@
 //! What all handles of one log share.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
+use std::sync::RwLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use unit_codec::Crc32;
@@ -23,6 +25,8 @@ pub(crate) struct LogState {
     pub(crate) crc32: Crc32,
     /// Up to here the appender writes with system calls, since the last sync was small.
     pub(crate) unmapped_until: AtomicU64,
+    /// The offsets of the units whose size and magic a read-only log reads as zeros.
+    pub(crate) voided: RwLock<BTreeSet<u64>>,
 }
 
 /// Keeps what the writer stores on each append from evicting what readers load.
@@ -40,6 +44,7 @@ impl LogState {
             latch: Latch::default(),
             crc32: Crc32 { short: segment::wide_crc32() },
             unmapped_until: AtomicU64::new(end + FIRST_UNMAPPED_BYTES),
+            voided: RwLock::default(),
         }
     }
 

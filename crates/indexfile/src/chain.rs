@@ -71,6 +71,10 @@ impl ChainWalk {
         }
     }
 
+    pub(crate) fn fork(&self) -> Self {
+        Self { times: self.times.clone(), copied: None, ..*self }
+    }
+
     /// Whether the file may have a time that is wanted.
     #[inline]
     pub(crate) fn overlaps(&self, file: &IndexFile) -> bool {

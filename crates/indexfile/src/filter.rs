@@ -56,7 +56,7 @@ impl Probe {
 impl Filter {
     /// `None` if there is no file of the right size.
     pub(crate) fn open(path: &Path, state: &FileState, geometry: Geometry) -> Result<Option<Self>> {
-        if fs::metadata(path)?.is_none_or(|file| file.len() != file_bytes(geometry)) {
+        if fs::metadata(path)?.is_none_or(|file| file.len() != geometry.filter_bytes()) {
             return Ok(None);
         }
         Self::map(&DataFile::open_writable(path)?, state).map(Some)
@@ -64,7 +64,7 @@ impl Filter {
 
     /// Writes the filter of the index file `source` to `path`.
     pub(crate) fn build(path: &Path, staging: &Path, state: &FileState, source: &StoredFile) -> Result<()> {
-        let staged = DataFile::stage(staging, file_bytes(source.geometry))?;
+        let staged = DataFile::stage(staging, source.geometry.filter_bytes())?;
         let staged_path = staged.path().to_owned();
         let fill_and_place = || {
             let filter = Self::map(&staged, state)?;
@@ -146,8 +146,12 @@ fn block_count(geometry: Geometry) -> u32 {
     geometry.entries().div_ceil(KEYS_PER_BLOCK)
 }
 
-fn file_bytes(geometry: Geometry) -> u64 {
-    u64::from(block_count(geometry)) * (BLOCK_WORDS * WORD_BYTES) as u64
+impl Geometry {
+    /// The size of a full file's filter.
+    #[doc(hidden)]
+    pub fn filter_bytes(self) -> u64 {
+        u64::from(block_count(self)) * (BLOCK_WORDS * WORD_BYTES) as u64
+    }
 }
 
 /// Similar keys have similar hashes, so their bits are spread first.

@@ -50,6 +50,12 @@ impl Lookup {
         }
     }
 
+    /// A lookup that goes on from where this one is.
+    #[doc(hidden)]
+    pub fn fork(&self) -> Self {
+        Self { files: self.files.clone(), walk: self.walk.fork(), is_vain: false, ..*self }
+    }
+
     /// Like [`next`](Iterator::next), for records whose times never go back from the position `ordered_from` on. It
     /// gets past a frequent key's newer entries by a binary search, instead of one by one.
     ///

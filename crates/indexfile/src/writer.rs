@@ -78,6 +78,14 @@ impl IndexWriter {
         self.index.sync(&self.state())
     }
 
+    /// How many files [`reserve`](Self::reserve) would create.
+    #[doc(hidden)]
+    pub fn files_needed(&self, keys: usize) -> usize {
+        let entries = self.index.geometry().entries() as usize;
+        let in_active = self.active.as_ref().map_or(0, |_| entries - self.count() as usize);
+        keys.saturating_sub(in_active).div_ceil(entries - 1).saturating_sub(self.spare.len())
+    }
+
     /// Creates the files and allocates the space for `keys` more keys, so that putting them cannot fail.
     ///
     /// # Errors

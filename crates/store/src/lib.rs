@@ -33,9 +33,12 @@ mod recover;
 mod repair;
 mod state;
 mod store;
+mod transact;
 mod verify;
 mod write;
 
+pub use base::budget::WhenFull;
+pub use base::conflict::Conflict;
 pub use base::error::{Error, ErrorKind, Result};
 pub use base::options::Options;
 pub use base::retention::Retention;
@@ -60,6 +63,7 @@ pub use read::trace::{Event, EventKind};
 pub use recover::report::Recovery;
 pub use repair::{Repair, Step, StepKind};
 pub use store::Store;
+pub use transact::transaction::Transaction;
 pub use unit_codec::{
     Compression, DecodeError, DecodeErrorKind, DecompressError, DecompressErrorKind, Field, Message, MessageId,
     OwnedMessage, ParseMessageIdError, PhysicalOffset, QueueOffset, Route, Timestamp, Unit, dissect,

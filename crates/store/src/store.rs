@@ -6,17 +6,19 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::{Arc, PoisonError};
+use std::time::Duration;
 
-use self::parts::{Parts, Writing};
+use self::parts::Parts;
 use crate::maintain::retention;
 use crate::read::{pending, scan, seek, stats, trace};
 use crate::state::view::View;
+use crate::transact::committer::Committer;
 use crate::verify::pass::diagnose;
 use crate::write::writer::Contention;
 use crate::{
     Error, ErrorKind, Event, Find, FindMany, Group, Message, Options, Pending, PhysicalOffset, Progress, Pruned,
     QueueOffset, QueueStats, Reader, Receipt, Recovery, Result, Retention, Scan, Stats, StoredMessage, Timestamp,
-    Verification,
+    Transaction, Verification,
 };
 
 /// A message store in one directory. Share it between threads by reference or in an `Arc`.
@@ -73,7 +75,16 @@ impl Store {
     ///
     /// # Errors
     /// A write or a sync failed, now or earlier, or one of the store's threads panicked. The lock is released in any case, and the next opening recovers.
-    pub fn close(mut self) -> Result<()> {
+    pub fn close(self) -> Result<()> {
+        self.0.close()
+    }
+
+    /// Like [`close`](Self::close), for a store that is shared, as in an `Arc`. Every write from then on, on any thread,
+    /// gets [`Closed`](crate::ErrorKind::Closed).
+    ///
+    /// # Errors
+    /// As for [`close`](Self::close). A second call only waits for the first, and returns `Ok`.
+    pub fn shutdown(&self) -> Result<()> {
         self.0.close()
     }
 }
@@ -85,20 +96,44 @@ impl Store {
     ///
     /// # Errors
     /// The message is not allowed or too large, the disk is full, or the store is read-only or has failed. A member of a
-    /// controller's replica set and a compacted topic are [`Unsupported`](crate::ErrorKind::Unsupported). A message that is refused takes no offset and leaves no trace.
+    /// controller's replica set and a compacted topic are [`Unsupported`](crate::ErrorKind::Unsupported), and a disk budget
+    /// can be [used up](crate::ErrorKind::OverBudget). A message that is refused takes no offset and leaves no trace.
     #[inline]
     pub fn append(&self, message: Message<'_>) -> Result<Receipt> {
         self.append_one(&message, Contention::Nap)
     }
 
-    /// Appends messages next to one another in the log, so those of one queue get contiguous offsets. Readers of queues
-    /// see all of them at once. A crash before the next sync can still keep only some.
+    /// Appends messages next to one another in the log, so those of one queue get contiguous offsets. Readers see
+    /// all of them at once, and a crash keeps all or none. Each that repeats a [dedup id](Message::dedup_id) is left out.
     ///
     /// # Errors
     /// As for [`append`](Self::append), or they do not fit in one segment together. None is stored then.
     pub fn append_batch(&self, messages: &[Message<'_>]) -> Result<Vec<Receipt>> {
-        let writing = self.writing()?;
-        writing.writer.append_batch(messages, || writing.clean_up())
+        self.committer()?.append_batch(messages)
+    }
+
+    /// Begins a transaction: a batch with conditions, and with moves of groups.
+    pub fn transaction(&self) -> Transaction<'_> {
+        Transaction::new(self.committer())
+    }
+
+    /// After an append was refused as [`OverBudget`](crate::ErrorKind::OverBudget), waits until it is worth trying
+    /// again, and says whether that came within `timeout`. The store looks for room four times a second.
+    ///
+    /// # Errors
+    /// The store is closed or has failed.
+    pub fn wait_for_room(&self, timeout: Duration) -> Result<bool> {
+        let current = &self.0.source.current;
+        current.waiters.room.wait_for(timeout, || current.has_room()).transpose().map(|room| room.is_some())
+    }
+
+    /// Like [`wait_for_room`](Self::wait_for_room), on any executor and with no timeout.
+    ///
+    /// # Errors
+    /// The store is closed or has failed.
+    pub fn wait_for_room_async(&self) -> impl Future<Output = Result<()>> + Send + use<> {
+        let current = self.0.source.current.clone();
+        async move { current.waiters.room.wait(|| current.has_room()).await }
     }
 
     /// Makes every message appended so far survive a power cut. Threads that wait at the same time share one sync.
@@ -131,7 +166,9 @@ impl Store {
     /// it on the sync. Dropping the future gives up only the wait: the message stays appended.
     ///
     /// Like any append, the call itself waits for the disk while another thread [deletes its topic](Self::delete_topic),
-    /// when it has [outrun retention](Retention::keep_bytes), and the first time after a deletion has failed or the store was opened or pruned on a full disk.
+    /// when it has [outrun retention](Retention::keep_bytes) or must drop a segment for the
+    /// [disk budget](Options::disk_budget), and the first time after a deletion has failed or the store was opened or
+    /// pruned on a full disk.
     ///
     /// # Errors
     /// As for [`append_durable`](Self::append_durable).
@@ -163,7 +200,7 @@ impl Store {
         Reader::new(&self.0.source, topic, None, BTreeMap::new)
     }
 
-    /// The consumer group of this name. It comes into being with its first commit or reset, and holds
+    /// The consumer group of this name. It comes into being with its first subscription, commit or reset, and holds
     /// [retention](crate::Retention::drop_unread) back only from then on.
     ///
     /// # Errors
@@ -237,8 +274,8 @@ impl Store {
     /// # Errors
     /// A queue's files cannot be read.
     pub fn stats(&self) -> Result<Stats> {
-        let index_files = match &self.0.writing {
-            Some(writing) => writing.writer.lock()?.dispatcher.index().state(),
+        let index_files = match &self.0.committer {
+            Some(committer) => committer.writer.lock()?.dispatcher.index().state(),
             None => self.view().index_files.lock().unwrap_or_else(PoisonError::into_inner).clone(),
         };
         stats::stats(&self.0.source, index_files)
@@ -275,7 +312,7 @@ impl Store {
     /// # Errors
     /// The disk is full, a write or a sync fails, or the store is read-only.
     pub fn checkpoint(&self) -> Result<()> {
-        self.writing()?.upkeep.lock()?.checkpointer.checkpoint()?;
+        self.committer()?.upkeep.lock()?.checkpointer.checkpoint()?;
         if !self.0.options.background_threads {
             self.view().index.add_filter()?;
         }
@@ -287,7 +324,7 @@ impl Store {
     /// # Errors
     /// The store is read-only, or a file cannot be read or removed.
     pub fn prune(&self, retention: &Retention) -> Result<Pruned> {
-        self.writing()?.upkeep.lock()?.prune(retention)
+        self.committer()?.upkeep.lock()?.prune(retention)
     }
 
     /// What [`prune`](Self::prune) would drop. This works on a read-only store too.
@@ -306,7 +343,7 @@ impl Store {
     /// # Errors
     /// The store is read-only, or the deletion cannot be recorded. In the second case it may still take effect.
     pub fn delete_topic(&self, topic: &str) -> Result<bool> {
-        self.writing()?.upkeep.lock()?.delete_topic(topic)
+        self.committer()?.upkeep.lock()?.delete_topic(topic)
     }
 
     /// Checks every unit, queue entry, index entry and hash chain on the disk against one another. It changes nothing,
@@ -348,13 +385,12 @@ impl Store {
     }
 
     #[inline]
-    fn writing(&self) -> Result<&Writing> {
-        self.0.writing.as_ref().ok_or_else(|| self.0.source.read_only())
+    fn committer(&self) -> Result<&Committer> {
+        self.0.committer.as_ref().ok_or_else(|| self.0.source.read_only())
     }
 
     fn append_one(&self, message: &Message<'_>, contention: Contention) -> Result<Receipt> {
-        let writing = self.writing()?;
-        writing.writer.append(message, contention, || writing.clean_up())
+        self.committer()?.append(message, contention)
     }
 }
 

@@ -8,7 +8,7 @@ use crate::host::{self, Host};
 use crate::layout::{self, BORN_HOST_V6, MAGIC_FILLER, STORE_HOST_V6};
 use crate::preview::Preview;
 use crate::properties::{self, PAIR_END};
-use crate::{Compression, FILLER_LEN, Frame, MIN_UNIT_LEN, decode, topic};
+use crate::{Compression, FILLER_LEN, Frame, MIN_UNIT_LEN, decode, span, topic};
 
 /// One field of a unit, as [`dissect`] found it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -145,7 +145,11 @@ impl<'a> Dissector<'a> {
         let is_marked = crc::trailer_match(block) == TrailerMatch::Marked;
         let is_copy = is_marked && verdict == Ok(false);
         let has_trailer = (is_marked && !is_copy) || verdict == Err(Cause::UnitCrc);
-        let pairs = &block[..len - if has_trailer { TRAILER_LEN } else { 0 }];
+        let mut pairs = &block[..len - if has_trailer { TRAILER_LEN } else { 0 }];
+        if let Some([before, within, len]) = span::distances(pairs) {
+            pairs = &pairs[self.take("transaction mark", span::MARK_LEN)?.len()..];
+            self.last().value = format!("at byte {within} of {len}, which need the {before} before them");
+        }
         for pair in pairs.split_inclusive(|&byte| byte == PAIR_END) {
             self.take("property", pair.len())?;
             self.last().value = match properties::pairs(pair).next() {

@@ -7,8 +7,6 @@ use crate::host::Host;
 use crate::layout::{self, BORN_HOST_V6, INNER_BATCH_MASK, MAX_I32, PROPERTIES_LEN_WIDTH, STORE_HOST_V6};
 use crate::{Crc32, Message, Prepared, Timestamp, property_block, topic};
 
-/// A broker's default.
-const DEFAULT_MAX_BODY_BYTES: usize = 4 << 20;
 /// The end of the year 9999.
 /// Store timestamps never decrease, so one given in microseconds would affect all later units.
 const MAX_STORED_AT: Timestamp = Timestamp::from_millis(253_402_300_799_999);
@@ -31,11 +29,15 @@ impl Default for Encoder {
 }
 
 impl Encoder {
+    /// A broker's default.
+    #[doc(hidden)]
+    pub const DEFAULT_MAX_BODY_BYTES: usize = 4 << 20;
+
     /// An encoder with the defaults that each setting names.
     pub const fn new() -> Self {
         Self {
             unit_crc: true,
-            max_body_bytes: DEFAULT_MAX_BODY_BYTES,
+            max_body_bytes: Self::DEFAULT_MAX_BODY_BYTES,
             long_topics: false,
             store_host: Host::LOOPBACK,
             crc32: Crc32::LIBRARY,

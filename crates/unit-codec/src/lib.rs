@@ -52,6 +52,7 @@ mod preview;
 mod properties;
 mod property_block;
 mod route;
+mod span;
 mod timestamp;
 mod topic;
 mod unit;
@@ -73,6 +74,8 @@ pub use offset::{PhysicalOffset, QueueOffset};
 pub use owned::OwnedMessage;
 pub use prepared::{Placement, Prepared};
 pub use route::Route;
+#[doc(hidden)]
+pub use span::Span;
 pub use timestamp::Timestamp;
 pub use topic::check_topic;
 pub use unit::Unit;

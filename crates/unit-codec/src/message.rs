@@ -3,10 +3,11 @@
 use std::fmt;
 use std::net::SocketAddr;
 
-use crate::Timestamp;
 use crate::host::Host;
 use crate::inline_list::InlineList;
 use crate::preview::Preview;
+use crate::properties::UNIQ_KEY;
+use crate::{Timestamp, span};
 
 /// A message to store, made of borrowed parts.
 ///
@@ -32,6 +33,8 @@ pub struct Message<'a> {
     pub(crate) reconsume_times: i32,
     pub(crate) prepared_transaction_offset: i64,
     pub(crate) is_copy: bool,
+    /// Whether `UNIQ_KEY` is an id to find repeats by.
+    pub(crate) has_dedup_id: bool,
 }
 
 impl<'a> Message<'a> {
@@ -55,6 +58,7 @@ impl<'a> Message<'a> {
             reconsume_times: 0,
             prepared_transaction_offset: 0,
             is_copy: false,
+            has_dedup_id: false,
         }
     }
 
@@ -89,12 +93,27 @@ impl<'a> Message<'a> {
         self
     }
 
+    /// Gives the message an id, by which a store tells a repeat within its topic, and then stores nothing.
+    ///
+    /// It is stored as the property `UNIQ_KEY`, which RocketMQ's clients show as the message's id.
+    pub fn dedup_id(mut self, id: &'a str) -> Self {
+        self.has_dedup_id = true;
+        if self.properties.contains(&(UNIQ_KEY, id)) { self } else { self.property(UNIQ_KEY, id) }
+    }
+
+    #[doc(hidden)]
+    #[inline]
+    pub fn given_dedup_id(&self) -> Option<&'a str> {
+        self.has_dedup_id.then(|| self.properties.iter().find(|pair| pair.0 == UNIQ_KEY).map(|pair| pair.1))?
+    }
+
     /// Takes an already encoded block in place of keys, tag and properties, to reproduce a unit.
     ///
-    /// A whole-unit CRC at its end is dropped: the encoder adds a fresh one if it is set to.
+    /// A whole-unit CRC at its end is dropped: the encoder adds a fresh one if it is set to. So is the mark of a
+    /// transaction at its start.
     #[inline]
     pub fn raw_properties(mut self, block: &'a [u8]) -> Self {
-        self.raw_properties = block;
+        self.raw_properties = span::without_mark(block);
         self
     }
 

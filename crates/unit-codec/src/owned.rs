@@ -54,6 +54,9 @@ pub struct OwnedMessage {
     /// The log offset of the prepared unit that this one commits or rolls back.
     #[serde(default)]
     pub prepared_transaction_offset: i64,
+    /// The id by which a store tells a repeat.
+    #[serde(default)]
+    pub dedup_id: Option<String>,
 }
 
 impl OwnedMessage {
@@ -78,7 +81,8 @@ impl OwnedMessage {
             ..Message::new(&self.topic, &self.body)
         };
         let message = self.keys.iter().fold(message, |message, key| message.key(key));
-        self.properties.iter().fold(message, |message, (name, value)| message.property(name, value))
+        let message = self.properties.iter().fold(message, |message, (name, value)| message.property(name, value));
+        self.dedup_id.iter().fold(message, |message, id| message.dedup_id(id))
     }
 }
 

@@ -3,9 +3,11 @@
 use std::mem;
 use std::sync::atomic::{Ordering, fence};
 
+use crate::encode_error::{EncodeError, EncodeErrorKind, refuse};
 use crate::host::{Host, V4_LEN};
 use crate::layout::{self, MAGIC_V1, MAGIC_V2};
 use crate::property_block::{self, Sink};
+use crate::span::{MARK_LEN, Span};
 use crate::{Crc32, Message, MessageId, PhysicalOffset, QueueOffset, Route, Timestamp, crc, properties, topic};
 
 /// What the store decides about a unit: its offsets and its store timestamp.
@@ -80,6 +82,31 @@ impl<'m> Prepared<'m> {
         MessageId { store_host: *self.host_or_default(&self.message.store_host), physical_offset }
     }
 
+    /// Makes room for the mark of a transaction. Only [`write_member`](Self::write_member) may then write the unit.
+    #[doc(hidden)]
+    #[inline]
+    pub fn into_member(self) -> Result<Self, EncodeError> {
+        let len = usize::from(self.properties_len);
+        let unit_crc = self.unit_crc && len + MARK_LEN <= properties::MAX_LEN;
+        let marked_len =
+            MARK_LEN + if unit_crc == self.unit_crc { len } else { property_block::checked_len(self.message, false)? };
+        if marked_len > properties::MAX_LEN {
+            let limit = properties::MAX_LEN - MARK_LEN;
+            return Err(refuse!(
+                EncodeErrorKind::PropertiesTooLarge,
+                "the properties take {len} bytes, over the limit of {limit} in a batch or transaction"
+            ));
+        }
+        let size = (self.size() - len + marked_len) as u32;
+        Ok(Self { size, properties_len: marked_len as u16, unit_crc, ..self })
+    }
+
+    #[doc(hidden)]
+    #[inline]
+    pub fn write_member(&self, out: &mut [u8], placement: Placement, span: Span) {
+        self.write_marked(out, placement, Some(&span.mark(placement.physical_offset)));
+    }
+
     /// Writes the unit.
     ///
     /// Its size field stays zero until all else is in place, so nobody who maps the same file
@@ -90,6 +117,11 @@ impl<'m> Prepared<'m> {
     /// If `out` is not [`size`](Self::size) bytes long.
     #[inline]
     pub fn write(&self, out: &mut [u8], placement: Placement) {
+        self.write_marked(out, placement, None);
+    }
+
+    #[inline(always)]
+    fn write_marked(&self, out: &mut [u8], placement: Placement, mark: Option<&[u8; MARK_LEN]>) {
         assert!(out.len() == self.size(), "the buffer must be as long as the unit");
         let mut cursor = Cursor(out);
         let message = self.message;
@@ -98,7 +130,7 @@ impl<'m> Prepared<'m> {
             [Host::V4(born), Host::V4(store)] => self.write_header(&mut cursor, placement, born, store),
             [born, store] => self.write_header(&mut cursor, placement, born.stored(), store.stored()),
         }
-        self.write_contents(&mut cursor);
+        self.write_contents(&mut cursor, mark);
 
         let size = self.size.to_be_bytes();
         if let Some((covered, trailer)) = out.split_last_chunk_mut().filter(|_| self.unit_crc) {
@@ -133,7 +165,7 @@ impl<'m> Prepared<'m> {
     }
 
     #[inline(always)]
-    fn write_contents(&self, cursor: &mut Cursor<'_>) {
+    fn write_contents(&self, cursor: &mut Cursor<'_>, mark: Option<&[u8; MARK_LEN]>) {
         let message = self.message;
         cursor.take(message.body.len()).0.copy_from_slice(message.body);
         if self.is_v2() {
@@ -143,7 +175,10 @@ impl<'m> Prepared<'m> {
         }
         cursor.put(message.topic.as_bytes());
         cursor.put(&self.properties_len.to_be_bytes());
-        if usize::from(self.properties_len) == properties::MAX_LEN && !self.unit_crc {
+        if let Some(mark) = mark {
+            cursor.put(mark);
+        }
+        if usize::from(self.properties_len) == properties::MAX_LEN && !self.unit_crc && mark.is_none() {
             property_block::emit_full(message, &mut cursor.take(properties::MAX_LEN));
         } else {
             property_block::emit(message, self.unit_crc, cursor);

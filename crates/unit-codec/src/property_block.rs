@@ -3,7 +3,7 @@
 use crate::crc::{self, TRAILER_LEN, TrailerMatch};
 use crate::encode_error::{EncodeError, EncodeErrorKind as Kind, excerpt, refuse};
 use crate::message::Message;
-use crate::properties::{self, KEY_SEPARATOR, KEYS, MAX_LEN, NAME_END, PAIR_END, SECTOR_LEN, TAGS, UNIT_CRC};
+use crate::properties::{self, KEY_SEPARATOR, KEYS, MAX_LEN, NAME_END, PAIR_END, SECTOR_LEN, TAGS, UNIQ_KEY, UNIT_CRC};
 
 /// Takes a block piece by piece, so that one description of it serves to measure, check and write.
 pub(crate) trait Sink {
@@ -177,6 +177,10 @@ fn check_properties(message: &Message<'_>) -> Result<(), EncodeError> {
             UNIT_CRC => "is reserved for the whole-unit CRC",
             KEYS if has_keys => "cannot be combined with separate keys",
             TAGS if has_tag => "cannot be combined with a separate tag",
+            UNIQ_KEY if message.has_dedup_id && value.is_empty() => "holds the dedup id, which must not be empty",
+            UNIQ_KEY if message.given_dedup_id().is_some_and(|id| id != value) => {
+                "holds the dedup id, and cannot have another value too"
+            }
             _ if value.is_empty() => "has an empty value, which RocketMQ would drop",
             _ if holds_separator(name) => return Err(separator_in(kind, "the property name", name)),
             // Only a pair's first 0x01 ends its name.

@@ -16,7 +16,8 @@ use crate::layout::{
 use crate::preview::Preview;
 use crate::properties::{self, KEYS, TAGS, UNIQ_KEY};
 use crate::{
-    Compression, Crc32, DecodeError, DecompressError, MessageId, PhysicalOffset, QueueOffset, Route, Timestamp, crc,
+    Compression, Crc32, DecodeError, DecompressError, MessageId, PhysicalOffset, QueueOffset, Route, Span, Timestamp,
+    crc,
 };
 
 /// A stored message that has passed its checks. Its fields are read from the bytes in `B`, which
@@ -212,6 +213,13 @@ impl<B: AsRef<[u8]>> Unit<B> {
     #[inline]
     pub fn body_crc_matches(&self) -> bool {
         crc::checksum(self.body()) == self.body_crc()
+    }
+
+    /// The transaction that the unit belongs to.
+    #[doc(hidden)]
+    #[inline]
+    pub fn span(&self) -> Option<Span> {
+        Span::read(self.raw_properties(), self.physical_offset())
     }
 
     /// The id made of store host and physical offset.

@@ -26,6 +26,7 @@ pub const EMPTY_LOOP: Contender = Contender::Peer("empty-loop");
 pub const FJALL: Contender = Contender::Peer("fjall");
 pub const OKAYWAL: Contender = Contender::Peer("okaywal");
 pub const RAFT_ENGINE: Contender = Contender::Peer("raft-engine");
+pub const SQLITE: Contender = Contender::Peer("SQLite");
 pub const WALRUS: Contender = Contender::Peer("walrus-rust");
 
 impl Contender {

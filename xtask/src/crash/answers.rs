@@ -8,7 +8,7 @@ use anyhow::{Result, bail, ensure};
 use mqsilo::{ErrorKind, FaultKind, Options, Store, StoredMessage, Verification};
 
 use super::model::{Position, QueueName};
-use super::step::{GROUPS, KEYS, Record};
+use super::step::{GROUPS, ID_BYTES, KEYS, Record};
 
 /// A fixture has hundreds of keys, so only this many of the oldest and of the newest are looked up.
 const KEYS_AT_EACH_END: usize = 12;
@@ -61,6 +61,20 @@ impl Answers {
         ensure!(alone == among_all, "opened for {topic} alone it has {alone:?}, and otherwise {among_all:?}");
         let scanned = self.messages.iter().filter(|found| found.record.queue.0 == *topic);
         agree(&format!("{topic}, opened alone"), &collect(store.read_topic(topic))?.0, scanned)
+    }
+
+    /// For a store that takes appends: a message that it holds with a dedup id must not be stored again.
+    pub fn check_repeats(&self, store: &Store) -> Result<()> {
+        for found in self.messages.iter().rev().take(KEYS_AT_EACH_END) {
+            let stored = store.get(found.physical_offset.into())?;
+            let id = stored.as_ref().and_then(StoredMessage::uniq_key);
+            if let Some(id) = id.filter(|id| found.record.body.get(..ID_BYTES) == Some(id.as_bytes())) {
+                let receipt = store.append(found.record.message().dedup_id(&id))?;
+                let is_first = receipt.is_duplicate() && receipt.physical_offset().get() == found.physical_offset;
+                ensure!(is_first, "a repeat of {found} got {receipt:?}");
+            }
+        }
+        Ok(())
     }
 
     fn check_queues(&self, store: &Store) -> Result<()> {

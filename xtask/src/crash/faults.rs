@@ -93,7 +93,7 @@ fn attempt(life: &mut Life, step: &Step) -> Result<Option<ErrorKind>> {
         _ => return Err(error),
     };
     // A refused append leaves no trace. One whose sync failed is in the log, with no promise.
-    if matches!(step, Step::Append(_) | Step::AppendBatch(_)) || (!step.records().is_empty() && kind != ErrorKind::Io) {
+    if step.only_appends() || (!step.records().is_empty() && kind != ErrorKind::Io) {
         *life.model() = before;
     }
     let in_doubt = life.model().clone();

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
+use mqsilo::Unit;
 
 use super::answers::Answers;
 use super::disk::Disk;
@@ -12,6 +13,7 @@ use super::life::State;
 
 /// Where RocketMQ's `checkpoint` holds the time up to which the index is flushed.
 const INDEX_TIME: Range<usize> = 16..24;
+const HEAD_BYTES: usize = 8;
 const STATE_QUEUES_END_AT: usize = 52;
 const STATE_INDEX_END_AT: usize = 60;
 
@@ -26,9 +28,20 @@ impl Torn {
     pub fn of(answers: &Answers, image: &Image) -> Self {
         let next_message = |at| answers.messages.iter().map(|it| it.physical_offset).find(|&offset| offset > at);
         let hole = |&at: &u64| nonzero_runs(at..next_message(at).unwrap_or(answers.log.end), image);
-        let in_holes = answers.holes.iter().flat_map(hole).collect();
+        let in_holes = answers.holes.iter().flat_map(hole).map(without_undone_heads).collect();
         Self { behind_end: nonzero_runs(answers.log.end..u64::MAX, image), in_holes }
     }
+}
+
+/// An intact unit in a hole belongs to a torn transaction. Recovery clears its size and magic, which follow from the rest.
+fn without_undone_heads((offset, mut bytes): (u64, Vec<u8>)) -> (u64, Vec<u8>) {
+    for at in 0..bytes.len() {
+        let is_there = |unit: Unit<&[u8]>| unit.physical_offset().get() == offset + at as u64 && unit.span().is_some();
+        if Unit::decode(&bytes[at..]).is_ok_and(is_there) {
+            bytes[at..at + HEAD_BYTES].fill(0);
+        }
+    }
+    (offset, bytes)
 }
 
 /// Each segment's part of `range`, without the zeros at its end.

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
-use mqsilo::Options;
+use mqsilo::{Options, WhenFull};
 
 use super::answers::{Answers, check_verification};
 use super::image::Image;
@@ -19,6 +19,7 @@ use super::workers::run_all;
 
 pub const KILLS_PER_STORE: usize = 20;
 const MAX_WRITING_MICROS: u64 = 5_000;
+const BUDGET: u64 = 1 << 20;
 const SIGKILL: i32 = 9;
 
 /// So many steps with no sync take a writer from system calls to its mapping, with room to spare.
@@ -35,10 +36,14 @@ fn never_syncs(seed: u64) -> bool {
     seed.is_multiple_of(4)
 }
 
+fn has_budget(seed: u64) -> bool {
+    seed.is_multiple_of(3)
+}
+
 fn steps(seed: u64) -> impl Iterator<Item = Step> {
     let mut rng = Rng::with_seed(seed);
     std::iter::repeat_with(move || Step::random_write(&mut rng))
-        .filter(move |step| !never_syncs(seed) || matches!(step, Step::Append(_) | Step::AppendBatch(_)))
+        .filter(move |step| !never_syncs(seed) || step.only_appends())
 }
 
 /// The process that gets killed. It writes one byte as it starts, one when the store is open, and one for each step.
@@ -46,7 +51,8 @@ pub fn write_until_killed(dir: &Path, seed: u64) -> Result<()> {
     let mut out = std::io::stdout().lock();
     let mut report = || out.write_all(b".").and_then(|()| out.flush());
     report()?;
-    let store = if never_syncs(seed) { options().sync_interval(None) } else { options() }.open(dir)?;
+    let options = if never_syncs(seed) { options().sync_interval(None) } else { options() };
+    let store = if has_budget(seed) { options.disk_budget(BUDGET, WhenFull::DropOldest) } else { options }.open(dir)?;
     for step in steps(seed) {
         report()?;
         step.take(&store)?;
@@ -92,7 +98,12 @@ fn kill_repeatedly(seed: u64, root: &Path, tally: &Tally) -> Result<()> {
                 tally.acknowledged.fetch_add(step.records().len(), Ordering::Relaxed);
             }
         }
-        opening_takes = check_a_copy(root, &mut model)?;
+        if has_budget(steps_seed) && reports > 1 {
+            let bytes: usize =
+                Image::read(root)?.files_in("store").map(|(_, bytes)| bytes.len().next_multiple_of(4096)).sum();
+            ensure!(bytes as u64 <= BUDGET, "the files take {bytes} bytes, over the budget");
+        }
+        opening_takes = check_a_copy(root, &mut model, has_budget(steps_seed))?;
     }
     Ok(())
 }
@@ -114,7 +125,7 @@ fn kill_one(dir: &Path, seed: u64, reports: usize, delay: Duration) -> Result<us
 }
 
 /// Leaves the recovery of the original to the next writer. Returns how long that of the copy took.
-fn check_a_copy(root: &Path, model: &mut Model) -> Result<Duration> {
+fn check_a_copy(root: &Path, model: &mut Model, may_have_dropped: bool) -> Result<Duration> {
     let copy = root.with_file_name("copy");
     let image = Image::read(root)?;
     image.write(&copy)?;
@@ -125,7 +136,11 @@ fn check_a_copy(root: &Path, model: &mut Model) -> Result<Duration> {
     let answers = Answers::of(&store)?;
     ensure!(answers == foretold, "read-only it had {foretold}, and after recovery {answers}");
     ensure!(answers.holes.is_empty(), "a kill left {answers}");
+    if may_have_dropped {
+        model.allow_pruning(answers.log.start, false);
+    }
     model.settle(&answers)?;
+    answers.check_repeats(&store)?;
     check_verification(&store.verify(|_| {})?, 0)?;
     Ok(took)
 }

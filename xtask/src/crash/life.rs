@@ -13,7 +13,7 @@ use super::disk::Disk;
 use super::files::{self, Torn};
 use super::image::Image;
 use super::model::Model;
-use super::recorder::Recorder;
+use super::recorder::{Fault, Recorder};
 use super::step::{Step, retention};
 use super::trace::trace;
 
@@ -152,7 +152,8 @@ impl Life {
         let mut pruned_to = None;
         if let (Step::Prune { keep_bytes }, Some(store)) = (step, &self.store) {
             let start = store.prune_plan(&retention(*keep_bytes))?.log_start.get();
-            self.model().allow_pruning(*pruned_to.insert(start));
+            let may_be_full = matches!(self.recorder.lock().fault, Some(Fault::FullDisk(_)));
+            self.model().allow_pruning(*pruned_to.insert(start), may_be_full);
         }
         let holes = match (step, &self.store) {
             (Step::Close, Some(store)) => count_holes(store)?,
@@ -236,7 +237,11 @@ impl Life {
 
     /// Returns how many holes the log has.
     fn read(&mut self) -> Result<usize> {
-        let answers = Answers::of(self.store.as_ref().context("the store is closed")?)?;
+        let store = self.store.as_ref().context("the store is closed")?;
+        let answers = Answers::of(store)?;
+        if self.recorder.lock().fault.is_none() && self.is_thorough {
+            answers.check_repeats(store)?;
+        }
         if let Some(foretold) = self.foretold.take() {
             ensure!(answers == foretold, "read-only it had {foretold}, and after recovery {answers}");
         }

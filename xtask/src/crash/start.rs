@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
-use mqsilo::Options;
+use mqsilo::{Options, WhenFull};
 
 use super::disk::Disk;
 use super::image::Image;
@@ -25,12 +25,14 @@ fn single_threaded() -> Options {
 
 /// An empty disk, and files so small that each kind rolls every few messages.
 pub fn empty(rng: &mut Rng) -> State {
-    let segment_bytes = [1024, 1536, 2048][rng.usize(..3)];
+    let segment_bytes = [1152, 1536, 2048][rng.usize(..3)];
     let options = single_threaded()
         .segment_bytes(segment_bytes)
         .queue_file_entries(rng.u32(4..=10))
         .index_slots([3, 16, 40][rng.usize(..3)])
         .index_entries(rng.u32(6..=20));
+    // It is never reached, but each new file is then checked against it.
+    let options = if rng.u8(..4) == 0 { options.disk_budget(1 << 30, WhenFull::Refuse) } else { options };
     holding(options, segment_bytes, &Image::default(), Model::default())
 }
 

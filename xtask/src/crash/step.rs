@@ -18,6 +18,9 @@ const MANY_QUEUES: u32 = 70;
 /// A fixed time makes a seed give the same bytes on every run. It is later than all in the fixtures.
 const STORED_AT: Timestamp = Timestamp::from_millis(1_900_000_000_000);
 
+/// Each body starts with so many random characters.
+pub const ID_BYTES: usize = 16;
+
 /// What identifies a message.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Record {
@@ -31,6 +34,7 @@ pub enum Step {
     Append(Arc<Record>),
     AppendDurable(Arc<Record>),
     AppendBatch(Vec<Arc<Record>>),
+    Transact(Transact),
     Sync,
     /// A read-only store syncs the writer's files, as it does to read only durable messages.
     SyncAsReader,
@@ -50,6 +54,38 @@ pub enum Step {
     /// Of a store that is not open.
     Repair,
     Open,
+}
+
+/// A transaction whose first message has a dedup id, and whose condition is where that message's queue ends.
+#[derive(Clone, Debug)]
+pub struct Transact {
+    pub records: Vec<Arc<Record>>,
+    /// It moves to that end, if the queue has a message.
+    pub group: Option<&'static str>,
+    pub is_durable: bool,
+}
+
+impl Transact {
+    fn random(rng: &mut Rng) -> Self {
+        let records = (0..rng.usize(1..=3)).map(|_| Record::random(rng)).collect();
+        Self { records, group: rng.choice(GROUPS).filter(|_| rng.u8(..3) > 0), is_durable: rng.u8(..3) == 0 }
+    }
+
+    fn take(&self, store: &Store) -> mqsilo::Result<Vec<Receipt>> {
+        let (first, (topic, id)) = (&self.records[0], &self.records[0].queue);
+        let queue = store.queues()?.into_iter().find(|queue| (&queue.topic, queue.queue_id) == (topic, *id));
+        let end = queue.map_or(0, |queue| queue.max_offset.get());
+        let dedup_id = String::from_utf8_lossy(&first.body[..ID_BYTES]);
+        let mut transaction = store
+            .transaction()
+            .if_next_offset(topic, *id, end)
+            .append(first.message().dedup_id(&dedup_id))
+            .append_all(self.records[1..].iter().map(|record| record.message()));
+        if let Some(group) = self.group.filter(|_| end > 0) {
+            transaction = transaction.advance_to(&store.group(group)?, topic, *id, end);
+        }
+        if self.is_durable { transaction.commit_durable() } else { transaction.commit() }
+    }
 }
 
 impl Record {
@@ -88,13 +124,19 @@ impl Record {
 impl Step {
     /// One that only adds messages, or makes them durable.
     pub fn random_write(rng: &mut Rng) -> Self {
-        match rng.u8(..16) {
+        match rng.u8(..20) {
             0..8 => Self::Append(Record::random(rng)),
             8..11 => Self::AppendDurable(Record::random(rng)),
             11..14 => Self::AppendBatch((0..rng.usize(2..=4)).map(|_| Record::random(rng)).collect()),
             14 => Self::Sync,
-            _ => Self::Checkpoint,
+            15 => Self::Checkpoint,
+            _ => Self::Transact(Transact::random(rng)),
         }
+    }
+
+    /// Whether it adds messages, and does not sync.
+    pub fn only_appends(&self) -> bool {
+        matches!(self, Self::Append(_) | Self::AppendBatch(_) | Self::Transact(Transact { is_durable: false, .. }))
     }
 
     /// Any step that an open store can take.
@@ -133,7 +175,7 @@ impl Step {
     pub fn records(&self) -> &[Arc<Record>] {
         match self {
             Self::Append(record) | Self::AppendDurable(record) => std::slice::from_ref(record),
-            Self::AppendBatch(records) => records,
+            Self::AppendBatch(records) | Self::Transact(Transact { records, .. }) => records,
             _ => &[],
         }
     }
@@ -146,6 +188,7 @@ impl Step {
             Self::AppendBatch(records) => {
                 return store.append_batch(&records.iter().map(|record| record.message()).collect::<Vec<_>>());
             }
+            Self::Transact(transact) => return transact.take(store),
             Self::Sync => store.sync()?,
             Self::Checkpoint => store.checkpoint()?,
             Self::Commit { group, queue, next } => {
@@ -169,6 +212,9 @@ impl std::fmt::Display for Step {
         match self {
             Self::Append(_) | Self::AppendBatch(_) => write!(f, "Append({queues:?})"),
             Self::AppendDurable(_) => write!(f, "AppendDurable({queues:?})"),
+            Self::Transact(Transact { group, is_durable, .. }) => {
+                write!(f, "Transact({queues:?}, {group:?}, {is_durable})")
+            }
             _ => write!(f, "{self:?}"),
         }
     }

@@ -16,6 +16,7 @@ mod servers;
 mod settings;
 mod their_store;
 mod traffic;
+mod transactions;
 
 use std::path::Path;
 use std::sync::Mutex;
@@ -39,11 +40,13 @@ const PRODUCTION_SCENARIOS: [(&str, Scenario); 4] = [
     ("production-killed-and-damaged", production::killed_and_damaged),
 ];
 
-const SCENARIOS: [(&str, Scenario); 10] = [
+const SCENARIOS: [(&str, Scenario); 12] = [
     ("we-read-their-store", handover::we_read_their_store),
     ("turns-after-clean-stops", handover::turns_after_clean_stops),
     ("turns-after-kills", handover::turns_after_kills),
     ("move-to-a-cluster", cluster::move_to_a_cluster),
+    ("transactions-under-a-broker", transactions::under_a_broker),
+    ("transactions-torn", transactions::torn),
     ("broker-locks-us-out", locking::broker_locks_us_out),
     ("we-lock-the-broker-out", locking::we_lock_the_broker_out),
     ("repair-damaged-units", repair::damaged_units),

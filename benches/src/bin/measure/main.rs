@@ -6,9 +6,9 @@ mod hot_key;
 
 use std::time::Instant;
 
-use anyhow::{Result, bail};
-use mqsilo::{Options, Retention, Store, StoredMessage};
-use mqsilo_benches::{Draft, Figures, Request, Subject, TOPIC, Work, Workload, rate};
+use anyhow::{Result, bail, ensure};
+use mqsilo::{Message, Options, PhysicalOffset, Retention, Store, StoredMessage};
+use mqsilo_benches::{Draft, Figures, Request, Subject, TAG, TOPIC, Transfer, Work, Workload, rate};
 
 /// The store checkpoints a slow writer every five seconds.
 const TRICKLED_PER_CHECKPOINT: u64 = 5;
@@ -60,6 +60,14 @@ impl Subject for Mqsilo {
     async fn append_durable_async(&self, draft: Draft<'_>) -> Result<()> {
         self.0.append_durable_async(draft.message()).await?;
         Ok(())
+    }
+
+    fn transfer(&self, Transfer { id, account, newest, draft }: Transfer) -> Result<u64> {
+        let entry = Message::new(TOPIC, draft.body).queue(draft.queue).key(account).tag(TAG).dedup_id(id);
+        let transaction = self.0.transaction().if_newest(TOPIC, account, newest.map(PhysicalOffset::new));
+        let receipts = transaction.append(entry).append(draft.message()).commit_durable()?;
+        ensure!(!receipts[0].is_duplicate(), "{id} is a repeat");
+        Ok(receipts[0].physical_offset().get())
     }
 
     fn log_bytes(&self) -> u64 {

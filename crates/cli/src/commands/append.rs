@@ -1,20 +1,25 @@
+mod atomic;
+
 use std::fs::File;
 use std::io::{self, IsTerminal};
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use indicatif::ProgressBar;
-use mqsilo::{Options, Store};
+use mqsilo::{Options, Receipt, Store};
 use signal_hook::consts::SIGPIPE;
+use unit_codec::Encoder;
 
+use self::atomic::Held;
 use crate::costs::CopiedTopics;
 use crate::input::{Defaults, Format, Lines, Next, Record, Records};
 use crate::interrupt::{CHECK_EVERY, Interrupt};
 use crate::open::FileSizes;
 use crate::output::{Output, counted, json, progress, report};
-use crate::size;
 use crate::status::Status;
+use crate::{size, time};
 
 pub(super) const DEFAULT_MAX_BODY_BYTES: usize = 4 << 20;
 /// No store takes a larger message.
@@ -44,6 +49,12 @@ pub struct Append {
     /// Sync whenever the input pauses, and print a receipt (--json) only once its message is durable
     #[arg(long)]
     sync: bool,
+    /// Store all of the input or none, even after a crash; it may come to 64MiB as stored
+    #[arg(long)]
+    atomic: bool,
+    /// For how long a line's dedup_id marks a repeat, which is not stored again [default: 24h]
+    #[arg(long, value_name = "AGE", value_parser = time::parse_duration)]
+    dedup_window: Option<Duration>,
     #[command(flatten)]
     defaults: Defaults,
     /// Allow topics over 127 bytes, which RocketMQ 4.9 cannot read
@@ -69,6 +80,8 @@ impl Append {
             .max_body_bytes(max_body_bytes)
             .unit_crc(!self.no_unit_crc)
             .long_topics(self.allows_long_topics());
+        let options = self.dedup_window.into_iter().fold(options, Options::dedup_window);
+        let encoder = Encoder::new().max_body_bytes(max_body_bytes).unit_crc(!self.no_unit_crc).long_topics(true);
         let store = self.sizes.open_or_create(options, &self.store)?;
 
         let bar = progress_over(&file, out);
@@ -76,9 +89,14 @@ impl Append {
         let lines = Lines::read(file, max_line_bytes).context("cannot start a thread to read the input")?;
         let records = Records::new(if self.lines { Format::Bodies } else { Format::Json }, max_line_bytes);
         let copied = CopiedTopics::default();
-        let mut appender = Appender { args: &self, store: &store, out, scratch: Vec::new(), copied, stored: 0 };
+        let held = self.atomic.then(|| Held::new(encoder));
+        let mut appender =
+            Appender { args: &self, store: &store, out, scratch: Vec::new(), held, copied, stored: 0, duplicates: 0 };
         let outcome = appender.append_all(&lines, records, &interrupt, &bar).context(name);
-        let stored = counted(appender.stored, "message");
+        let mut stored = counted(appender.stored, "message");
+        if appender.duplicates > 0 {
+            stored += &format!(" and skipped {}", counted(appender.duplicates, "duplicate"));
+        }
 
         if let Err(error) = store.close() {
             self.withhold_receipts(out);
@@ -89,7 +107,11 @@ impl Append {
         match outcome {
             Err(error) => {
                 report::failure(&error);
-                report::note(format_args!("stored {stored} before that, and none after it"));
+                if self.atomic {
+                    report::note(format_args!("stored {stored}"));
+                } else {
+                    report::note(format_args!("stored {stored} before that, and none after it"));
+                }
                 return Ok(Status::Failed);
             }
             Ok(Status::CutShort(SIGPIPE)) => {}
@@ -118,7 +140,7 @@ impl Append {
 
     /// After a failed sync, the receipts that waited for it must never be seen.
     fn withhold_receipts(&self, out: &mut Output) {
-        if self.sync {
+        if self.sync || self.atomic {
             out.pending().clear();
         }
     }
@@ -137,8 +159,11 @@ struct Appender<'a> {
     store: &'a Store,
     out: &'a mut Output,
     scratch: Vec<u8>,
+    /// With `--atomic`, the input so far.
+    held: Option<Held>,
     copied: CopiedTopics,
     stored: u64,
+    duplicates: u64,
 }
 
 impl Appender<'_> {
@@ -152,7 +177,9 @@ impl Appender<'_> {
         loop {
             match (lines.next(CHECK_EVERY), interrupt.signal()) {
                 // All input so far is stored. Ctrl-C is how one ends `tail -f log | mqsilo append`.
-                (Next::Idle | Next::End, Some(_)) if records.finish().is_ok() => return Ok(Status::Done),
+                (Next::Idle | Next::End, Some(_)) if records.finish().is_ok() && self.held.is_none() => {
+                    return Ok(Status::Done);
+                }
                 (_, Some(signal)) => return Ok(Status::CutShort(signal)),
                 (Next::Block(_), None) if self.out.is_closed() => return Ok(Status::CutShort(SIGPIPE)),
                 (Next::Block(block), None) => {
@@ -163,7 +190,10 @@ impl Appender<'_> {
                     }
                 }
                 (Next::Idle, None) => {}
-                (Next::End, None) => return Ok(records.finish().map(|()| Status::Done)?),
+                (Next::End, None) => {
+                    records.finish()?;
+                    return self.store_held().map(|()| Status::Done);
+                }
                 (Next::Failed(cause), None) => return Err(records.error_at_line(cause).into()),
             }
         }
@@ -178,13 +208,27 @@ impl Appender<'_> {
              4.9 cannot read such a store",
             topic.len()
         );
-        let receipt = self.store.append(record.message(defaults, &mut self.scratch)?)?;
-        self.stored += 1;
+        let message = record.message(defaults, &mut self.scratch)?;
+        if let Some(held) = &mut self.held {
+            return held.add(record, &message);
+        }
+        let receipt = self.store.append(message)?;
+        self.note(topic, &receipt);
+        Ok(())
+    }
+
+    fn store_held(&mut self) -> anyhow::Result<()> {
+        let Some(held) = self.held.take() else { return Ok(()) };
+        held.store(self.store, &self.args.defaults)?.iter().for_each(|(topic, receipt)| self.note(topic, receipt));
+        Ok(())
+    }
+
+    fn note(&mut self, topic: &str, receipt: &Receipt) {
+        *if receipt.is_duplicate() { &mut self.duplicates } else { &mut self.stored } += 1;
         self.copied.warn_of(topic);
         if self.out.wants_json() {
-            json::receipt(self.out.pending(), topic, &receipt);
+            json::receipt(self.out.pending(), topic, receipt);
         }
-        Ok(())
     }
 
     fn has_many_receipts(&mut self) -> bool {

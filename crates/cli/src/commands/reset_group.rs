@@ -80,9 +80,10 @@ impl ResetGroup {
             }
         }
         let mut positions = store.stats()?.groups;
+        positions.retain(|row| row.group == self.group && Some(&row.topic) == self.topic.as_ref());
+        positions.retain(|row| group.position(&row.topic, row.queue_id).is_some());
         store.close()?;
 
-        positions.retain(|position| position.group == self.group && Some(&position.topic) == self.topic.as_ref());
         if out.wants_json() {
             positions.iter().try_for_each(|position| out.json_line(position))?;
         } else if self.remove {

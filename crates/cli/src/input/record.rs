@@ -20,8 +20,8 @@ const BASE64: GeneralPurpose = GeneralPurpose::new(
 /// The whole-unit CRC describes the unit that it came from. The new unit gets its own.
 const UNIT_CRC_PROPERTY: &str = "__CRC32#";
 
-const INPUT_KEYS: &str = "topic, queue_id, tag, keys, properties, body, body_base64, flag, sys_flag, born_timestamp, \
-    born_host, reconsume_times and prepared_transaction_offset";
+const INPUT_KEYS: &str = "topic, queue_id, tag, keys, properties, body, body_base64, dedup_id, flag, sys_flag, \
+    born_timestamp, born_host, reconsume_times and prepared_transaction_offset";
 
 /// The flags that supply values for the fields that a record leaves out.
 #[derive(clap::Args)]
@@ -54,7 +54,8 @@ pub struct Record<'a> {
     body: Option<Text<'a>>,
     body_base64: Option<Text<'a>>,
     #[serde(skip)]
-    whole_line: Option<&'a [u8]>,
+    whole_line: Option<Cow<'a, [u8]>>,
+    dedup_id: Option<Text<'a>>,
     flag: Option<i32>,
     sys_flag: Option<i32>,
     born_timestamp: Option<Timestamp>,
@@ -74,6 +75,8 @@ pub struct Record<'a> {
     _body_crc: IgnoredAny,
     #[serde(rename = "offset_msg_id")]
     _offset_msg_id: IgnoredAny,
+    #[serde(rename = "duplicate")]
+    _duplicate: IgnoredAny,
     #[serde(rename = "plain_body")]
     _plain_body: IgnoredAny,
     #[serde(rename = "plain_body_base64")]
@@ -82,7 +85,32 @@ pub struct Record<'a> {
 
 impl<'a> Record<'a> {
     pub fn of_body(body: &'a [u8]) -> Record<'a> {
-        Record { whole_line: Some(body), ..Record::default() }
+        Record { whole_line: Some(body.into()), ..Record::default() }
+    }
+
+    pub fn detached(&self) -> Record<'static> {
+        let text = |text: &Option<Text>| text.as_ref().map(Text::detached);
+        let pair = |(name, value): &(Text, Text)| (name.detached(), value.detached());
+        Record {
+            topic: text(&self.topic),
+            tag: text(&self.tag),
+            keys: self.keys.as_ref().map(|keys| keys.iter().map(Text::detached).collect()),
+            properties: self.properties.as_ref().map(|properties| Properties(properties.0.iter().map(pair).collect())),
+            body: text(&self.body),
+            body_base64: text(&self.body_base64),
+            whole_line: self.whole_line.as_ref().map(|line| line.to_vec().into()),
+            dedup_id: text(&self.dedup_id),
+            queue_id: self.queue_id,
+            flag: self.flag,
+            sys_flag: self.sys_flag,
+            born_timestamp: self.born_timestamp,
+            born_host: self.born_host,
+            reconsume_times: self.reconsume_times,
+            prepared_transaction_offset: self.prepared_transaction_offset,
+            store_timestamp: self.store_timestamp,
+            store_host: self.store_host,
+            ..Record::default()
+        }
     }
 
     /// Says what is wrong with the object that starts `json`.
@@ -127,7 +155,11 @@ impl<'a> Record<'a> {
         if let Some(host) = self.store_host.filter(|_| defaults.keep_times) {
             message = message.store_host(host);
         }
-        self.with_properties(message, defaults)
+        message = self.with_properties(message, defaults)?;
+        if let Some(id) = &self.dedup_id {
+            message = message.dedup_id(id.as_str());
+        }
+        Ok(message)
     }
 
     fn body<'m>(&'m self, scratch: &'m mut Vec<u8>) -> anyhow::Result<&'m [u8]> {
@@ -138,7 +170,7 @@ impl<'a> Record<'a> {
                 BASE64.decode_vec(encoded.as_str(), scratch).context("`body_base64` is not base64")?;
                 Ok(scratch)
             }
-            (None, None) => self.whole_line.context("there is no `body` or `body_base64`; add one"),
+            (None, None) => self.whole_line.as_deref().context("there is no `body` or `body_base64`; add one"),
             (Some(_), Some(_)) => bail!("there is both a `body` and a `body_base64`; keep one"),
         }
     }
@@ -197,6 +229,10 @@ struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
 impl Text<'_> {
     fn as_str(&self) -> &str {
         &self.0
+    }
+
+    fn detached(&self) -> Text<'static> {
+        Text(self.as_str().to_owned().into())
     }
 }
 

@@ -52,7 +52,8 @@ pub fn receipt(out: &mut Vec<u8>, topic: &str, receipt: &Receipt) {
     line.raw(",\"physical_offset\":").number(receipt.physical_offset().get());
     line.raw(",\"size\":").number(receipt.size());
     line.raw(",\"store_timestamp\":").number(receipt.store_timestamp().as_millis());
-    line.raw(",\"offset_msg_id\":").id(receipt.offset_msg_id()).raw("}\n");
+    line.raw(",\"offset_msg_id\":").id(receipt.offset_msg_id());
+    line.raw(if receipt.is_duplicate() { ",\"duplicate\":true}\n" } else { ",\"duplicate\":false}\n" });
 }
 
 /// Writes to a vector cannot fail, so their results are dropped.

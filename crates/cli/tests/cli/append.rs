@@ -17,9 +17,12 @@ fn stored(flags: &str, line: Value) -> Value {
 fn receipts_have_their_keys_and_agree_with_the_store() {
     let scratch = Scratch::new();
     let receipts = scratch.feed("append s --json --lines -t t -q 3", "a\nb\n").exits(0).json();
-    assert_eq!(keys_of(&receipts[0]), "offset_msg_id physical_offset queue_id queue_offset size store_timestamp topic");
+    assert_eq!(
+        keys_of(&receipts[0]),
+        "duplicate offset_msg_id physical_offset queue_id queue_offset size store_timestamp topic"
+    );
     let dump = scratch.run("dump s").json();
-    for (key, value) in receipts[1].as_object().unwrap() {
+    for (key, value) in receipts[1].as_object().unwrap().iter().filter(|(key, _)| *key != "duplicate") {
         assert_eq!(dump[1][key], *value, "{key}");
     }
 }

@@ -6,6 +6,7 @@ mod broker;
 mod broker_conf;
 mod damage;
 mod docs;
+mod exactly_once;
 mod export_topics;
 mod filters;
 mod fixtures;

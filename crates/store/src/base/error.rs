@@ -6,6 +6,7 @@ use std::{fmt, io};
 
 use segment::Category;
 
+use super::conflict::Conflict;
 use crate::{PhysicalOffset, QueueOffset};
 
 /// A result whose error is this crate's [`Error`].
@@ -35,6 +36,11 @@ pub enum ErrorKind {
     Io,
     /// The files have a layout or a version that is not supported.
     Unsupported,
+    /// A transaction's condition does not hold, so nothing was stored. [`Error::conflict`] says what is there now.
+    Conflict,
+    /// The [disk budget](crate::Options::disk_budget) is used up, so nothing was stored.
+    /// [Wait for room](crate::Store::wait_for_room), and try again.
+    OverBudget,
 }
 
 /// A failure, with its file and offset where it has them.
@@ -49,6 +55,7 @@ struct Failure {
     path: Option<PathBuf>,
     offset: Option<PhysicalOffset>,
     queue_start: Option<QueueOffset>,
+    conflict: Option<Conflict>,
 }
 
 impl Error {
@@ -61,12 +68,25 @@ impl Error {
             path: None,
             offset: None,
             queue_start: None,
+            conflict: None,
         }))
     }
 
     #[cold]
     pub(crate) fn in_file(kind: ErrorKind, path: &Path, cause: impl fmt::Display) -> Self {
         Self::new(kind, format_args!("{}: {cause}", path.display())).with_path(path)
+    }
+
+    #[cold]
+    pub(crate) fn closed(path: &Path) -> Self {
+        Self::in_file(ErrorKind::Closed, path, "the store is closed")
+    }
+
+    #[cold]
+    pub(crate) fn of_conflict(conflict: Conflict) -> Self {
+        let mut error = Self::new(ErrorKind::Conflict, format_args!("nothing was stored: {conflict}"));
+        Arc::make_mut(&mut error.0).conflict = Some(conflict);
+        error
     }
 
     pub(crate) fn with_io_kind(mut self, io_kind: Option<io::ErrorKind>) -> Self {
@@ -112,6 +132,11 @@ impl Error {
     /// Where the queue now starts, if messages have [expired](ErrorKind::Expired) from it.
     pub fn queue_start(&self) -> Option<QueueOffset> {
         self.0.queue_start
+    }
+
+    /// What is there now, if a transaction has met a [conflict](ErrorKind::Conflict).
+    pub fn conflict(&self) -> Option<&Conflict> {
+        self.0.conflict.as_ref()
     }
 }
 

@@ -1,6 +1,8 @@
 //! Errors, options and waking: what every other folder uses.
 
+pub(crate) mod budget;
 pub(crate) mod clock;
+pub(crate) mod conflict;
 pub(crate) mod error;
 pub(crate) mod latch;
 pub(crate) mod options;

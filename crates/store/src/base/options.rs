@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use unit_codec::Encoder;
 
+use super::budget::{Budget, WhenFull};
 use super::retention::Retention;
 
 /// How to open a store.
@@ -28,7 +29,11 @@ pub struct Options {
     pub(crate) queue_file_entries: u32,
     pub(crate) index_slots: u32,
     pub(crate) index_entries: u32,
+    pub(crate) chosen: ChosenSizes,
     pub(crate) encoder: Encoder,
+    pub(crate) max_body_bytes: usize,
+    pub(crate) dedup_window: Duration,
+    pub(crate) budget: Option<Budget>,
     pub(crate) sync_interval: Option<Duration>,
     pub(crate) retention: Retention,
     pub(crate) create: bool,
@@ -47,6 +52,14 @@ pub struct Options {
     pub(crate) broker_paths: BrokerPaths,
     /// The values in a broker's configuration that do not mean what they seem to.
     pub(crate) warnings: Vec<String>,
+}
+
+/// Which file sizes the user has set. The others may be fitted to a limit.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct ChosenSizes {
+    pub(crate) segment: bool,
+    pub(crate) queue_file: bool,
+    pub(crate) index_file: bool,
 }
 
 /// The paths that a broker's configuration sets. All others lie in the store's directory.
@@ -84,6 +97,10 @@ impl Options {
             index_slots: indexfile::Geometry::DEFAULT.slots(),
             index_entries: indexfile::Geometry::DEFAULT.entries(),
             encoder: Encoder::new().crc32(unit_codec::Crc32 { short: segment::wide_crc32() }),
+            chosen: ChosenSizes::default(),
+            max_body_bytes: Encoder::DEFAULT_MAX_BODY_BYTES,
+            dedup_window: Duration::from_secs(24 * 60 * 60),
+            budget: None,
             sync_interval: Some(Duration::from_millis(500)),
             retention: Retention::new(),
             create: true,
@@ -103,30 +120,35 @@ impl Options {
     /// The size of each file of the commit log: 1 GiB by default. A message or a batch must fit in one.
     pub fn segment_bytes(mut self, bytes: u64) -> Self {
         self.segment_bytes = bytes;
+        self.chosen.segment = true;
         self
     }
 
     /// How many entries each file of a consume queue holds: 300,000 by default.
     pub fn queue_file_entries(mut self, entries: u32) -> Self {
         self.queue_file_entries = entries;
+        self.chosen.queue_file = true;
         self
     }
 
     /// How many hash slots each index file has, at 4 bytes each: 5,000,000 by default. A quarter of the entries is usual.
     pub fn index_slots(mut self, slots: u32) -> Self {
         self.index_slots = slots;
+        self.chosen.index_file = true;
         self
     }
 
     /// The count at which an index file is full: 20,000,000 by default. It then holds one key less, at 20 bytes each.
     pub fn index_entries(mut self, entries: u32) -> Self {
         self.index_entries = entries;
+        self.chosen.index_file = true;
         self
     }
 
     /// The largest body that is accepted: 4 MiB by default. A whole message can have at most 128 MiB.
     pub fn max_body_bytes(mut self, bytes: usize) -> Self {
         self.encoder = self.encoder.max_body_bytes(bytes);
+        self.max_body_bytes = bytes;
         self
     }
 
@@ -158,6 +180,23 @@ impl Options {
     /// What is dropped in the background. By default, nothing is.
     pub fn retention(mut self, retention: Retention) -> Self {
         self.retention = retention;
+        self
+    }
+
+    /// A size of 1 MiB or more that the store's directory never exceeds, with all its files at their full length. By
+    /// default there is none.
+    ///
+    /// Below 8 GiB, a new store gets smaller files than the default ones. A message or a batch must fit in a segment,
+    /// which then has a sixteenth of the budget at most.
+    pub fn disk_budget(mut self, bytes: u64, when_full: WhenFull) -> Self {
+        self.budget = Some(Budget { bytes, when_full });
+        self
+    }
+
+    /// For how long after a message its [dedup id](crate::Message::dedup_id) marks a repeat: 24 hours by default. Ids
+    /// are looked up in the index, so a longer window takes no memory. A message that has expired is forgotten.
+    pub fn dedup_window(mut self, window: Duration) -> Self {
+        self.dedup_window = window;
         self
     }
 

@@ -25,14 +25,16 @@ impl Retention {
 
     /// Drops segments until the log holds no more than this. Queue and index files come on top.
     ///
-    /// A fast writer can run ahead of this by four segments, or 256 MiB if that is more. Then its append waits until
-    /// the old segments are gone.
+    /// A fast writer can run ahead of this by a quarter, or by one segment if that is more. Then its append waits until
+    /// the old segments are gone. For a hard limit, set a [disk budget](crate::Options::disk_budget).
+    ///
+    /// Below 2 GiB, a new store gets smaller files than the default ones.
     pub fn keep_bytes(mut self, bytes: u64) -> Self {
         self.keep_bytes = Some(bytes);
         self
     }
 
-    /// Whether messages may go that a group has yet to read, in any queue of a topic in which it has a position, or that
+    /// Whether messages may go that a group has yet to read, in any queue of a topic that it has subscribed to, or that
     /// a RocketMQ broker [still owes](crate::Store::pending). By default they stay.
     pub fn drop_unread(mut self, on: bool) -> Self {
         self.drop_unread = on;

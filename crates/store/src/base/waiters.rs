@@ -16,6 +16,9 @@ pub(crate) struct Waiters {
     has_arrivals: AtomicBool,
     /// A sync has ended, well or badly.
     pub(crate) synced: Arc<Signal>,
+    /// An append was refused for the disk budget, and would be again. `room` is notified when that ends.
+    pub(crate) is_over_budget: AtomicBool,
+    pub(crate) room: Arc<Signal>,
     ended: OnceLock<Error>,
 }
 
@@ -49,7 +52,7 @@ impl Waiters {
 
     pub(crate) fn wake_all(&self) {
         let arrivals: Vec<_> = self.arrivals().values().filter_map(Weak::upgrade).collect();
-        arrivals.iter().chain([&self.synced]).for_each(|signal| signal.notify());
+        arrivals.iter().chain([&self.synced, &self.room]).for_each(|signal| signal.notify());
     }
 
     /// Wakes all waiters. Later waits return this error.

@@ -5,6 +5,9 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
+/// Our member of `consumerOffset.json`. A broker ignores it, and drops it when it next saves the file.
+pub(crate) const LOG_OFFSET: &str = "mqsiloLogOffset";
+
 /// By queue id or by delay level. RocketMQ has been known to store negative values.
 pub(crate) type Offsets = BTreeMap<i32, i64>;
 
@@ -30,6 +33,15 @@ impl<T> WithTable<T> {
 }
 
 impl OffsetFile {
+    /// The transactions that end here or earlier have made their moves.
+    pub(crate) fn log_offset(&self) -> u64 {
+        self.others.get(LOG_OFFSET).and_then(Value::as_u64).unwrap_or(0)
+    }
+
+    pub(crate) fn set_log_offset(&mut self, offset: u64) {
+        self.others.insert(LOG_OFFSET.to_owned(), offset.into());
+    }
+
     pub(crate) fn to_text(&self) -> String {
         let line = |(key, queues): (&String, _)| format!("\n\t\t{}:{}", Value::from(key.as_str()), text_of(queues));
         self.text_with(&format!("{{{}\n\t}}", self.table.iter().map(line).collect::<Vec<_>>().join(",")))
@@ -40,6 +52,10 @@ impl DelayFile {
     pub(crate) fn to_text(&self) -> String {
         self.text_with(&text_of(&self.table))
     }
+}
+
+pub(crate) fn key(topic: &str, group: &str) -> String {
+    format!("{topic}@{group}")
 }
 
 /// With bare keys, as a broker writes them.

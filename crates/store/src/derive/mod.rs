@@ -12,5 +12,7 @@ pub(crate) mod replay;
 pub(crate) mod sequence;
 pub(crate) mod stored_queue;
 pub(crate) mod tag_keys;
+mod tear;
 pub(crate) mod units;
 pub(crate) mod walk;
+pub(crate) mod whole_walk;

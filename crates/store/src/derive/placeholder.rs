@@ -5,17 +5,23 @@
 use consumequeue::Entry;
 use unit_codec::{Encoder, Placement};
 
+use crate::broker::advances::{self, ROLLBACK};
 use crate::{Message, PhysicalOffset, QueueOffset, Result, StoredMessage, Timestamp};
 
 const TOPIC: &str = "MQSILO_REPAIRED";
 const FLAG: i32 = i32::from_be_bytes(*b"MQSR");
-const ROLLBACK: i32 = 0xC;
 /// With the whole topic and the whole-unit CRC.
 pub(crate) const FULL_LEN: usize = unit_codec::MIN_UNIT_LEN - 1 + TOPIC.len() + 20;
 
 #[inline]
 pub(crate) fn is_placeholder(unit: &StoredMessage) -> bool {
     unit.flag() == FLAG && unit.sys_flag() == ROLLBACK && TOPIC.starts_with(unit.topic())
+}
+
+/// Whether the unit is the store's own, and no message.
+#[inline]
+pub(crate) fn is_bookkeeping(unit: &StoredMessage) -> bool {
+    unit.sys_flag() == ROLLBACK && (is_placeholder(unit) || advances::is_record(unit))
 }
 
 /// The last resort for a lost message that has no neighbour to repeat. Its tag tells it from the message's own entry.

@@ -48,6 +48,22 @@ pub(crate) enum Met {
     Damage(Range<PhysicalOffset>),
 }
 
+impl Met {
+    pub(super) fn unit(&self) -> Option<&StoredMessage> {
+        match self {
+            Self::Unit(unit) | Self::WithoutBodyCrc(unit) => Some(unit),
+            Self::Damage(_) => None,
+        }
+    }
+
+    pub(super) fn range(&self) -> Range<PhysicalOffset> {
+        match self {
+            Self::Unit(unit) | Self::WithoutBodyCrc(unit) => unit.physical_offset()..end_of(unit),
+            Self::Damage(range) => range.clone(),
+        }
+    }
+}
+
 pub(crate) struct Walk {
     log: CommitLog,
     tail: Tail,
@@ -68,7 +84,7 @@ pub(crate) struct Walk {
 }
 
 impl Walk {
-    pub(crate) fn new(inventory: &Inventory, from: PhysicalOffset, known_end: Option<KnownEnd>) -> Result<Self> {
+    pub(super) fn new(inventory: &Inventory, from: PhysicalOffset, known_end: Option<KnownEnd>) -> Result<Self> {
         let log = &inventory.log;
         let mut walk = Self {
             log: log.clone(),
@@ -87,11 +103,11 @@ impl Walk {
         Ok(walk)
     }
 
-    pub(crate) fn position(&self) -> PhysicalOffset {
+    pub(super) fn position(&self) -> PhysicalOffset {
         self.tail.next_offset()
     }
 
-    pub(crate) fn move_to(&mut self, position: PhysicalOffset) -> Result<()> {
+    pub(super) fn move_to(&mut self, position: PhysicalOffset) -> Result<()> {
         let tail = self.log.tail(position);
         // Otherwise the walk could chase a fast writer for ever.
         self.tail = if self.condition == Condition::Live { tail.up_to_now()? } else { tail };
@@ -100,7 +116,7 @@ impl Walk {
 
     /// `None` at the log's end.
     #[inline]
-    pub(crate) fn next(&mut self) -> Result<Option<Met>> {
+    pub(super) fn next(&mut self) -> Result<Option<Met>> {
         let intact = if self.position() < self.files_end { self.tail.next_unit()? } else { None };
         let Some(unit) = intact else { return self.next_after_stop() };
         self.time = Some(unit.store_timestamp());
@@ -138,7 +154,7 @@ impl Walk {
     }
 
     /// All before this was once whole on the disk. After a crash, queues can be ahead of the log.
-    fn synced_end(&self) -> Option<PhysicalOffset> {
+    pub(super) fn synced_end(&self) -> Option<PhysicalOffset> {
         let is_proof = |end: &KnownEnd| matches!(end, KnownEnd::Recorded(..)) || self.condition != Condition::Crashed;
         self.known_end.filter(is_proof).map(KnownEnd::offset)
     }
@@ -178,6 +194,13 @@ impl Walk {
             }
         }
         Ok(None)
+    }
+
+    /// For when nothing from `position` on is to be kept. Returns what of that still belongs to the log, as damage.
+    pub(super) fn end_at(&mut self, position: PhysicalOffset) -> Result<Option<Met>> {
+        let end = self.end_of_last_damage(position)?;
+        self.move_to(end.unwrap_or(position))?;
+        Ok(end.map(|end| Met::Damage(position..end)))
     }
 
     /// The last units of a clean or checkpointed log were once whole, so they are damage and not a torn tail.

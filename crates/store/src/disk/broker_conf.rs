@@ -8,7 +8,7 @@ use consumequeue::ENTRY_LEN;
 use segment::fs;
 
 use super::properties::{self, Property};
-use crate::base::options::BrokerPaths;
+use crate::base::options::{BrokerPaths, ChosenSizes};
 use crate::{Error, ErrorKind, Options, Result};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
@@ -27,6 +27,8 @@ impl Options {
     /// broker could start with it, or it cannot be read.
     pub fn broker_conf(mut self, path: impl AsRef<Path>) -> Result<Self> {
         let mut conf = Conf::read(path.as_ref())?;
+        // The broker needs the default where its configuration names no size.
+        self.chosen = ChosenSizes { segment: true, queue_file: true, index_file: true };
         self.segment_bytes = conf.number("mappedFileSizeCommitLog")?.map_or(self.segment_bytes, u64::from);
         let queue_file_entries = conf.number("mappedFileSizeConsumeQueue")?.map(|len| len.div_ceil(ENTRY_LEN as u32));
         self.queue_file_entries = queue_file_entries.unwrap_or(self.queue_file_entries);

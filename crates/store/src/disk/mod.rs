@@ -4,6 +4,8 @@ mod broker_conf;
 pub(crate) mod checkpoint_file;
 pub(crate) mod detect;
 pub(crate) mod end_notes;
+pub(crate) mod fitting;
+pub(crate) mod footprint;
 pub(crate) mod inventory;
 pub(crate) mod layout;
 pub(crate) mod lock;

@@ -97,6 +97,11 @@ impl Paths {
         self.own().join("log-paths")
     }
 
+    /// What recovery and repair have replaced.
+    pub(crate) fn saved(&self) -> PathBuf {
+        self.own().join("saved")
+    }
+
     pub(crate) fn staging(&self) -> PathBuf {
         self.own().join("staging")
     }

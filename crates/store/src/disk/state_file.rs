@@ -35,6 +35,8 @@ pub(crate) struct State {
     pub(crate) queues_end: PhysicalOffset,
     /// The same for the index.
     pub(crate) index_end: PhysicalOffset,
+    /// While recovery derives the queues again from an earlier offset: where `queues_end` was before.
+    pub(crate) rewound_from: Option<PhysicalOffset>,
     /// Of the bytes before `queues_end`. It tells whether this is still the log that the record is about.
     pub(crate) fingerprint: u32,
     /// From here on, store timestamps never go backwards.
@@ -105,22 +107,30 @@ impl StateFile {
             out.numbers([table.id, table.pages, dropped.len() as u64]);
             dropped.iter().for_each(|topic| out.text(topic));
         }
+        self.state.rewound_from.inspect(|offset| out.numbers([offset.get()]));
         let crc = crc32fast::hash(&out.0);
         out.0.extend(crc.to_be_bytes());
         Ok(fs::replace(&paths.state(), &paths.staging(), &out.0)?)
     }
 
     fn decode(input: &mut &[u8], has_table: bool) -> io::Result<Self> {
-        let state = State::decode(input)?;
+        let mut state = State::decode(input)?;
         let mut older = || {
             let table = TableName { id: number(input)?, pages: number(input)? };
             io::Result::Ok(Older { table, dropped: list(input, topic)? })
         };
-        Ok(Self { state, older: has_table.then(&mut older).transpose()? })
+        let older = has_table.then(&mut older).transpose()?;
+        state.rewound_from = (!input.is_empty()).then(|| offset(input)).transpose()?;
+        Ok(Self { state, older })
     }
 }
 
 impl State {
+    /// No crash can have torn what lies before this.
+    pub(crate) fn settled_end(&self) -> PhysicalOffset {
+        self.rewound_from.unwrap_or(self.queues_end)
+    }
+
     fn encode(&self, out: &mut Output) {
         let Sizes { segment_bytes, queue_file_entries, index } = self.sizes;
         out.numbers([segment_bytes, queue_file_entries.into(), index.slots().into(), index.entries().into()]);
@@ -176,6 +186,7 @@ impl State {
             log_start,
             queues_end,
             index_end,
+            rewound_from: None,
             fingerprint,
             ordered_from,
             latest,

@@ -15,6 +15,7 @@ use crate::disk::record::{self, unless_damaged};
 use crate::disk::state_file::{self, Older, QueueState, State, StateFile};
 use crate::disk::{end_notes, inventory, lock};
 use crate::recover::recovered::LastCheckpoint;
+use crate::state::positions::Positions;
 use crate::state::view::View;
 use crate::write::syncer::Syncer;
 use crate::write::writer::Writer;
@@ -26,6 +27,7 @@ pub(crate) struct Checkpointer {
     pub(super) view: Arc<View>,
     pub(super) writer: Arc<Writer>,
     syncer: Arc<Syncer>,
+    pub(super) positions: Arc<Positions>,
     pub(super) last: LastCheckpoint,
     /// Where the queues are recorded that `last` lacks.
     older: Option<Older>,
@@ -44,6 +46,7 @@ impl Checkpointer {
         view: Arc<View>,
         writer: Arc<Writer>,
         syncer: Arc<Syncer>,
+        positions: Arc<Positions>,
         last: LastCheckpoint,
     ) -> Self {
         Self {
@@ -51,6 +54,7 @@ impl Checkpointer {
             view,
             writer,
             syncer,
+            positions,
             last,
             older: None,
             needs_all_queues: true,
@@ -90,6 +94,8 @@ impl Checkpointer {
         state.checkpoint_time = state.latest.max(self.last.rocketmq_time);
 
         self.syncer.sync_to(state.queues_end)?;
+        // Recovery will no longer look for moves in this part of the log.
+        self.positions.save_transacted()?;
         for (.., queue) in &queues {
             queue.write_out()?;
             queue.take_unsynced(&mut self.unsynced);
@@ -182,6 +188,7 @@ impl Checkpointer {
             log_start: log.start(),
             queues_end: log.end(),
             index_end: store_wide.unindexed_from.unwrap_or(log.end()),
+            rewound_from: None,
             fingerprint: 0,
             ordered_from: catalog.ordered_from.get(),
             latest: store_wide.latest,

@@ -11,6 +11,8 @@ use commitlog::{CommitLog, Tail};
 use crossbeam_channel::{Receiver, RecvTimeoutError};
 use segment::fs;
 
+use crate::broker::advances::Advances;
+use crate::broker::stored_positions::StoredPositions;
 use crate::derive::catalog::Catalog;
 use crate::derive::replay::Replay;
 use crate::disk::inventory::log_options;
@@ -18,7 +20,7 @@ use crate::disk::paths::Paths;
 use crate::disk::state_file::{self, StateFile};
 use crate::state::positions::Positions;
 use crate::state::view::{Current, View};
-use crate::{Error, ErrorKind, Options, PhysicalOffset, Result};
+use crate::{Error, ErrorKind, Options, PhysicalOffset, Result, StoredMessage};
 
 const POLL: Duration = Duration::from_millis(2);
 /// Once no unit has come for this long, each pause is twice the last, up to the next bound.
@@ -45,6 +47,10 @@ pub(crate) struct Follower {
     current: Arc<Current>,
     positions: Arc<Positions>,
     tail: Tail,
+    /// Where the last look found no unit. That is after the tail's position while a transaction is unfinished.
+    stopped_at: PhysicalOffset,
+    /// The moves of transactions since the store was opened. The writer may not have saved them yet.
+    advances: Advances,
     seen: Seen,
     replay: Replay,
     reopen_at: u64,
@@ -78,7 +84,7 @@ impl Pace {
             self.busy_until = Some(now + BUSY_FOR);
         }
         self.pause = match taken {
-            BATCH_UNITS => Duration::ZERO,
+            BATCH_UNITS.. => Duration::ZERO,
             _ if self.busy_until > Some(now) => POLL,
             _ => (2 * self.pause).clamp(POLL, IDLE_POLL),
         };
@@ -103,6 +109,7 @@ impl Follower {
         current: Arc<Current>,
         positions: Arc<Positions>,
         replay: Replay,
+        advances: Advances,
     ) -> Result<Self> {
         let view = current.view();
         let end = view.catalog.visible.get();
@@ -112,6 +119,8 @@ impl Follower {
             current,
             positions,
             tail: view.log.tail(end),
+            stopped_at: end,
+            advances,
             seen: Seen::in_log(&view.log, end)?,
             reopen_at: next_reopening(&replay),
             replay,
@@ -139,7 +148,8 @@ impl Follower {
     fn step(&mut self) -> Result<Duration> {
         let view = self.current.view();
         let version = view.catalog.version();
-        let taken = self.take_units()?;
+        let mut advances = Advances::default();
+        let taken = self.take_units(&view, &mut advances)?;
         let pause = self.pace.pause_after(taken, Instant::now());
         // What does not follow on from the queues in memory may follow on from those on the disk.
         let is_out_of_step = self.replay.is_undecided || self.replay.gaps.is_any_unexplained;
@@ -157,7 +167,8 @@ impl Follower {
             self.replay.put_keys()?;
             self.tail.publish();
             self.seen = Seen::in_log(&view.log, self.tail.next_offset())?;
-            view.catalog.visible.set(self.seen.end);
+            self.positions.take_in(&advances, || view.catalog.visible.set(self.seen.end));
+            self.advances.extend(advances);
             self.current.waiters.wake_all();
         }
         if self.reviewed.elapsed() >= REVIEW {
@@ -168,33 +179,62 @@ impl Follower {
             }
             view.log.refresh_start()?;
             *view.index_files.lock().unwrap_or_else(PoisonError::into_inner) = self.replay.dispatcher.index().state();
-            self.positions.reload(&view.catalog)?;
+            let stored = StoredPositions::read(&self.paths)?;
+            // Otherwise they have the moves of a transaction whose messages are still to come.
+            if stored.log_offset() <= self.seen.end.get() {
+                self.positions.replace(stored, &self.advances, &view.catalog);
+            }
         }
         Ok(pause)
     }
 
     /// Stops at a unit whose place is undecided, since `is_undecided` tells only of the last.
-    fn take_units(&mut self) -> Result<u64> {
+    fn take_units(&mut self, view: &View, advances: &mut Advances) -> Result<u64> {
         let mut taken = 0;
-        while taken < BATCH_UNITS
-            && !self.replay.is_undecided
-            && let Some(unit) = self.tail.next_unit()?
-        {
+        let mut units = Vec::new();
+        while taken < BATCH_UNITS && !self.replay.is_undecided && self.read_whole(view, &mut units)? {
             // No entry may point past the end that readers see.
             self.tail.publish();
-            self.replay.add(&unit)?;
-            taken += 1;
+            for unit in &units {
+                if !self.replay.is_undecided {
+                    self.replay.add(unit)?;
+                }
+                advances.note(unit);
+            }
+            taken += units.len() as u64;
         }
         Ok(taken)
+    }
+
+    /// Reads the next unit and the rest of its transaction, and says whether all of that was there.
+    fn read_whole(&mut self, view: &View, units: &mut Vec<StoredMessage>) -> Result<bool> {
+        units.clear();
+        units.extend(self.tail.next_unit()?);
+        self.stopped_at = self.tail.next_offset();
+        let Some(first) = units.first().map(StoredMessage::physical_offset) else { return Ok(false) };
+        let span = units[0].span();
+        while span.is_some_and(|span| self.stopped_at < span.end) {
+            let Some(member) = self.tail.next_unit()?.filter(|unit| unit.span() == span) else {
+                self.tail = view.log.tail(first);
+                return Ok(false);
+            };
+            units.push(member);
+            self.stopped_at = self.tail.next_offset();
+        }
+        Ok(true)
     }
 
     /// Whether the log has gone on where our tail cannot: past damage, or in a segment that a repair has replaced.
     fn is_stuck(&self, view: &View) -> Result<bool> {
         let on_disk = log_options(&self.paths, &self.options, Some(view.sizes)).inspect(self.paths.log())?;
         self.check_history(view, &on_disk)?;
-        let mut fresh = on_disk.tail(self.seen.end);
+        let mut fresh = on_disk.tail(self.stopped_at);
         let has_more = !fresh.is_blank()? && fresh.next_past_damage(drop)?.is_some();
-        Ok(has_more && view.log.tail(self.seen.end).next_unit()?.is_none())
+        // Where a crash has torn a transaction, RocketMQ goes on with units of its own.
+        let goes_on = |unit: StoredMessage| {
+            self.stopped_at == self.seen.end || unit.span().is_some_and(|it| it.start == self.seen.end)
+        };
+        Ok(has_more && !view.log.tail(self.stopped_at).next_unit()?.is_some_and(goes_on))
     }
 
     /// Fails if `log` no longer holds what was last read, as when an older copy was put in its place.
@@ -241,7 +281,11 @@ impl Follower {
         self.tail = view.log.tail(recovered.end);
         self.reopen_at = next_reopening(&recovered.replay);
         self.replay = recovered.replay;
+        self.stopped_at = recovered.end;
+        self.advances = recovered.advances;
+        let catalog = view.catalog.clone();
         self.current.replace(view);
+        self.positions.replace(recovered.positions, &self.advances, &catalog);
         Ok(POLL)
     }
 }

@@ -1,5 +1,6 @@
 //! Work beside the appends: checkpoints, retention, topic deletion, following, and their threads.
 
+mod budget;
 pub(crate) mod checkpoint;
 pub(crate) mod follower;
 pub(crate) mod retention;

@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::path::PathBuf;
 use std::time::SystemTime;
 
+use consumequeue::Queue;
 use segment::fs;
 use serde::Serialize;
 
@@ -13,7 +14,7 @@ use crate::disk::paths::Paths;
 use crate::read::pending::{self, Pending};
 use crate::state::positions::{Positions, unread};
 use crate::state::view::View;
-use crate::{Error, ErrorKind, PhysicalOffset, Result, Retention, Timestamp};
+use crate::{Error, ErrorKind, PhysicalOffset, QueueOffset, Result, Retention, Timestamp};
 
 /// What pruning dropped, or would.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -76,15 +77,13 @@ pub(super) fn new_start(
     Ok((start, None))
 }
 
-fn oldest_held(paths: &Paths, view: &View, positions: &Positions) -> Result<Option<(PhysicalOffset, Hold)>> {
+pub(super) fn oldest_held(paths: &Paths, view: &View, positions: &Positions) -> Result<Option<(PhysicalOffset, Hold)>> {
     let owed = pending::oldest(paths, view, positions)?;
     let mut oldest = owed.map(|message| (message.physical_offset, Hold::Broker(message)));
     // A broker's own groups stop short of their queues' ends. What they still need is among the pending messages.
     for (topic, group, positions) in positions.all()?.into_iter().filter(|(_, group, _)| !is_system_group(group)) {
         for (id, queue) in view.catalog.queues_of(&topic, None) {
-            let stored = queue.min_offset(view.log.start())?..queue.max_offset();
-            let next = queue.search(unread(stored, positions.get(&id).copied()), |_| Ok::<_, Error>(Some(true)))?;
-            if let Some(offset) = queue.get(next)?.map(|entry| entry.physical_offset())
+            if let Some(offset) = first_unread(view, &queue, positions.get(&id).copied())?
                 && oldest.as_ref().is_none_or(|(oldest, _)| offset < *oldest)
             {
                 oldest = Some((offset, Hold::Group(group.clone())));
@@ -92,6 +91,31 @@ fn oldest_held(paths: &Paths, view: &View, positions: &Positions) -> Result<Opti
         }
     }
     Ok(oldest)
+}
+
+pub(super) fn first_unread(
+    view: &View,
+    queue: &Queue,
+    position: Option<QueueOffset>,
+) -> Result<Option<PhysicalOffset>> {
+    let stored = queue.min_offset(view.log.start())?..queue.max_offset();
+    let next = queue.search(unread(stored, position), |_| Ok::<_, Error>(Some(true)))?;
+    Ok(queue.get(next)?.map(|entry| entry.physical_offset()))
+}
+
+/// Without a position, a group would start at whatever is oldest, and never learn what it has missed. So it is given
+/// one in each queue from which messages are about to go.
+pub(super) fn pin_unread(view: &View, positions: &Positions, new_start: PhysicalOffset) -> Result<()> {
+    for (topic, group, known) in positions.all().unwrap_or_default() {
+        let queues = view.catalog.queues_of(&topic, None).into_iter();
+        for (id, queue) in queues.filter(|(id, _)| !known.contains_key(id) && !is_system_group(&group)) {
+            let oldest = queue.min_offset(view.log.start())?;
+            if oldest < queue.min_offset(new_start)? {
+                positions.set_first(&topic, &group, id, oldest);
+            }
+        }
+    }
+    Ok(())
 }
 
 /// Whether all of a segment's messages were stored before `cutoff`.

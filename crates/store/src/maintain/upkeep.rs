@@ -7,20 +7,22 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use commitlog::{CommitLog, Cut};
 use segment::fs;
 
+use super::budget::{self, Finding};
 use super::checkpoint::Checkpointer;
-use super::retention::{self, Pruned};
+use super::retention::{self, Hold, Pruned};
+use crate::base::budget::Budget;
 use crate::base::error::unless_disk_full;
 use crate::base::latch;
+use crate::base::waiters::Waiters;
 use crate::broker::config::TOPICS;
 use crate::broker::topics::BrokerTopics;
 use crate::recover::recovered::Cleanup;
-use crate::state::positions::Positions;
-use crate::{ErrorKind, PhysicalOffset, Result, Retention, Timestamp};
+use crate::write::room::Room;
+use crate::{Error, ErrorKind, Options, PhysicalOffset, Result, Retention, Timestamp};
 
-/// How far appends may run ahead of a limit on size: this many segments, and at least this many bytes. Freeing a file
-/// is work for the disk too, so a writer that keeps the disk busy would otherwise leave retention ever further behind.
-const SLACK_SEGMENTS: u64 = 4;
-const MIN_SLACK_BYTES: u64 = 256 << 20;
+/// How far appends may run ahead of a limit on size: by one part in this many, and at least by a segment. Freeing a
+/// file is work for the disk too, so a writer that keeps the disk busy would otherwise leave retention ever further behind.
+const SLACK_PARTS: u64 = 4;
 
 /// Lets one thread at a time checkpoint, prune or delete.
 #[derive(Debug)]
@@ -32,10 +34,14 @@ pub(crate) struct UpkeepLock {
 #[derive(Debug)]
 pub(crate) struct Upkeep {
     pub(crate) checkpointer: Checkpointer,
-    positions: Arc<Positions>,
+    waiters: Arc<Waiters>,
     cleanup: Cleanup,
     /// What the store applies by itself.
     retention: Retention,
+    budget: Option<Budget>,
+    /// What the last append needed, if it was refused for the budget.
+    awaited_room: Option<Room>,
+    pub(crate) is_closed: bool,
     /// What cutting the log's tail did, until recovery has reported it.
     pub(crate) cut: Option<Cut>,
     /// Pruning failed after it began to remove files, so the next must run even if no more segments go.
@@ -47,17 +53,20 @@ pub(crate) struct Upkeep {
 impl UpkeepLock {
     pub(crate) fn new(
         mut checkpointer: Checkpointer,
-        positions: Arc<Positions>,
+        waiters: Arc<Waiters>,
         mut cleanup: Cleanup,
-        retention: Retention,
+        options: &Options,
     ) -> Result<Self> {
         cleanup.unsynced_dirs.drain(..).for_each(|dir| checkpointer.unsynced.add_dir(dir));
         let log = checkpointer.view.log.clone();
         let upkeep = Upkeep {
             checkpointer,
-            positions,
+            waiters,
             cleanup,
-            retention,
+            retention: options.retention.clone(),
+            budget: options.budget,
+            awaited_room: None,
+            is_closed: false,
             cut: None,
             is_half_pruned: false,
             newest_in: BTreeMap::new(),
@@ -67,7 +76,9 @@ impl UpkeepLock {
     }
 
     pub(crate) fn lock(&self) -> Result<MutexGuard<'_, Upkeep>> {
-        self.upkeep.lock().map_err(|_| latch::fail_after_panic(&self.log, "a checkpoint, pruning or a deletion"))
+        let poisoned = |_| latch::fail_after_panic(&self.log, "a checkpoint, pruning or a deletion");
+        let upkeep = self.upkeep.lock().map_err(poisoned)?;
+        if upkeep.is_closed { Err(Error::closed(&upkeep.checkpointer.paths.root)) } else { Ok(upkeep) }
     }
 }
 
@@ -93,10 +104,36 @@ impl Upkeep {
     fn let_appends_pass(&self, end: PhysicalOffset) -> Result<()> {
         let Some(keep_bytes) = self.retention.keep_bytes else { return Ok(()) };
         let log = &self.checkpointer.view.log;
-        let slack = (SLACK_SEGMENTS * log.segment_bytes()).max(MIN_SLACK_BYTES);
+        let slack = log.segment_bytes().max(keep_bytes / SLACK_PARTS);
         let full_at = log.start().get().saturating_add(keep_bytes).max(end.get());
         self.checkpointer.writer.lock()?.prune_at = full_at.saturating_add(slack).into();
         Ok(())
+    }
+
+    /// Sees to it that an append can take `needed` from the disk budget.
+    pub(crate) fn make_room(&mut self, needed: Room) -> Result<()> {
+        let Some(budget) = self.budget else { return Ok(()) };
+        let outcome = self.free(budget, needed);
+        self.awaited_room =
+            outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::OverBudget).then_some(needed);
+        self.waiters.is_over_budget.store(self.awaited_room.is_some(), Ordering::Release);
+        self.waiters.room.notify();
+        outcome
+    }
+
+    /// Tries again for those who wait. If it fails in another way, their next append is told.
+    pub(crate) fn make_awaited_room(&mut self) {
+        self.awaited_room.into_iter().for_each(|needed| drop(self.make_room(needed)));
+    }
+
+    fn free(&mut self, budget: Budget, needed: Room) -> Result<()> {
+        self.checkpointer.writer.lock()?.room = Room::default();
+        loop {
+            match budget::examine(&self.checkpointer, budget, needed)? {
+                Finding::Fits(room) => return self.checkpointer.writer.lock().map(|mut writer| writer.room = room),
+                Finding::DropBefore(start) => drop(self.drop_before(start, None)?),
+            }
+        }
     }
 
     /// Makes the disk agree with what recovery or a deletion has decided. On a full disk it fails, and is tried again
@@ -157,7 +194,7 @@ impl Upkeep {
         let before = self.checkpointer.checkpoint_without(Some(topic))?;
         let queues = self.checkpointer.view.catalog.queues_of(topic, None);
         let mut appending = self.checkpointer.writer.lock()?;
-        self.positions.remove_topic(topic, || appending.dispatcher.delete_topic(topic, before));
+        self.checkpointer.positions.remove_topic(topic, || appending.dispatcher.delete_topic(topic, before));
         drop(appending);
         // A write-out that is still to come must find nothing to bring the directory back with.
         queues.iter().for_each(|(_, queue)| queue.restart_at(0.into()));
@@ -172,16 +209,23 @@ impl Upkeep {
             fs::remove_dir_all(&self.checkpointer.paths.queues().join(topic))?;
             self.cleanup.unremoved.pop();
         }
-        self.positions.save()
+        self.checkpointer.positions.save()
     }
 
     pub(crate) fn prune(&mut self, retention: &Retention) -> Result<Pruned> {
-        let view = self.checkpointer.view.clone();
-        let (start, hold) =
-            retention::new_start(&self.checkpointer.paths, &view, &self.positions, retention, &mut self.newest_in)?;
+        let Checkpointer { paths, view, positions, .. } = &self.checkpointer;
+        let (start, hold) = retention::new_start(paths, view, positions, retention, &mut self.newest_in)?;
         if start == view.log.start() && !self.is_half_pruned {
-            return retention::list_expired(&view, start, hold);
+            return retention::list_expired(view, start, hold);
         }
+        self.drop_before(start, hold)
+    }
+
+    fn drop_before(&mut self, start: PhysicalOffset, hold: Option<Hold>) -> Result<Pruned> {
+        let view = self.checkpointer.view.clone();
+        retention::pin_unread(&view, &self.checkpointer.positions, start)?;
+        // After a crash, a group must not be back at messages that went because it had read them.
+        unless_disk_full(self.checkpointer.positions.save())?;
         // Recovery must not need what goes. If the disk is too full to record that, the oldest segments make room.
         let is_recorded = unless_disk_full(self.checkpointer.checkpoint())?.is_some();
         if !is_recorded {
@@ -224,7 +268,7 @@ impl Upkeep {
     pub(crate) fn close(&mut self) -> Result<()> {
         self.apply_pending_cleanup()?;
         self.checkpointer.checkpoint()?;
-        self.positions.save_for_broker()?;
+        self.checkpointer.positions.save_for_broker()?;
         self.checkpointer.mark_closed()
     }
 }

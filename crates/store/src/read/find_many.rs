@@ -5,12 +5,13 @@ use std::sync::Arc;
 
 use super::find::Find;
 use crate::state::view::View;
-use crate::{Result, StoredMessage, Timestamp};
+use crate::{PhysicalOffset, Result, StoredMessage, Timestamp};
 
 /// So many lookups wait for memory together.
 const BATCH_KEYS: usize = 32;
 
-/// Yields, for each key in order, the newest message of a topic that has it, or `None`.
+/// Yields, for each key in order, the newest message of a topic that has it, or `None`. All keys see the store as
+/// it was when the search was made.
 ///
 /// It takes several keys from their iterator at a time. A key gives an error where its [`Find`] would start with one,
 /// and the other keys are still answered.
@@ -21,13 +22,15 @@ pub struct FindMany<I: Iterator> {
     topic: Box<str>,
     keys: I,
     at: Timestamp,
+    end: PhysicalOffset,
     /// The keys that have been taken, with their hashes.
     prefetched: VecDeque<(I::Item, u32)>,
 }
 
 impl<I: Iterator> FindMany<I> {
     pub(crate) fn new(view: Arc<View>, topic: &str, keys: I) -> Self {
-        Self { view, topic: topic.into(), keys, at: Timestamp::MAX, prefetched: VecDeque::new() }
+        let end = view.catalog.visible.get();
+        Self { view, topic: topic.into(), keys, at: Timestamp::MAX, end, prefetched: VecDeque::new() }
     }
 
     /// Leaves out messages stored after `time`.
@@ -51,7 +54,7 @@ impl<I: Iterator<Item: AsRef<str>>> Iterator for FindMany<I> {
             self.view.log.prefetch(&self.view.index.prefetch(&hashes));
         }
         let (key, hash) = self.prefetched.pop_front()?;
-        let mut find = Find::hashed(self.view.clone(), &self.topic, key.as_ref(), hash).at(self.at);
+        let mut find = Find::hashed(self.view.clone(), &self.topic, key.as_ref(), hash, self.end).at(self.at);
         Some(find.next().transpose())
     }
 }

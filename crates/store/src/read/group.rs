@@ -5,10 +5,12 @@ use std::sync::Arc;
 use super::seek;
 use super::source::Source;
 use crate::broker::messages::BROADCAST_SUFFIX;
-use crate::state::positions::unread;
+use crate::derive::catalog::{Catalog, Generation};
+use crate::state::positions::{ReaderMark, unread};
 use crate::{Error, ErrorKind, QueueOffset, Reader, Result, Timestamp};
 
-/// A name under which positions in queues are kept. Delivery is at least once: commit after handling a message.
+/// A name under which positions in queues are kept. Commit after handling a message to get each at least once, or
+/// commit in a [transaction](crate::Transaction::advance) with what you store to get it exactly once.
 ///
 /// The store does not share queues out. Give each queue one reader in a group at a time.
 ///
@@ -45,6 +47,22 @@ pub enum ResetTo {
     Time(Timestamp),
 }
 
+/// Where a group is to go in one topic.
+#[derive(Clone, Debug)]
+pub(crate) struct Move {
+    pub(crate) group: String,
+    pub(crate) topic: String,
+    /// The move is void once the topic has another.
+    pub(crate) generation: Option<Generation>,
+    pub(crate) positions: Vec<(u32, QueueOffset)>,
+}
+
+/// A reader can be told to start past the end, and has then read nothing there.
+fn reached(reader: &Reader, since: Option<ReaderMark>, catalog: &Catalog) -> impl Iterator<Item = (u32, QueueOffset)> {
+    let end_of = |id| catalog.queue(reader.topic(), id).map(|queue| queue.max_offset());
+    reader.positions(since).filter(move |&(id, offset)| Some(offset) <= end_of(id))
+}
+
 impl Group {
     pub(crate) fn new(source: &Arc<Source>, name: &str) -> Result<Self> {
         // A group is named by the same rule as a topic.
@@ -73,7 +91,19 @@ impl Group {
         Reader::new(&self.source, topic, Some(queue_id), start)
     }
 
-    /// Durably moves the group past all that `reader` has yielded or passed over.
+    /// Durably makes the group a reader of a topic, which need have no message yet. From then on it holds
+    /// [retention](crate::Retention::drop_unread) back. Its positions stay as they are.
+    ///
+    /// # Errors
+    /// No topic can have this name, the store is read-only or closed, or the positions cannot be written.
+    pub fn subscribe(&self, topic: &str) -> Result<()> {
+        self.check_topic(topic)?;
+        self.source.check_writable()?;
+        self.source.positions.set(topic, &self.name, None, |_| [], || true)?;
+        self.source.positions.save()
+    }
+
+    /// Durably moves the group past all that `reader` has yielded or passed over, and [subscribes](Self::subscribe) it.
     ///
     /// # Errors
     /// The store is read-only or closed, the reader is another store's, or the positions cannot be written.
@@ -89,18 +119,20 @@ impl Group {
     /// The store is read-only or closed, or the reader is another store's.
     pub fn commit_later(&self, reader: &Reader) -> Result<()> {
         self.source.check_writable()?;
-        if !reader.is_of(&self.source) {
-            return Err(Error::new(ErrorKind::InvalidInput, "the reader belongs to another store"));
-        }
+        self.check_reader(reader)?;
         let catalog = &self.source.current.view().catalog;
         let topic = reader.topic();
-        // A reader can be told to start past the end, and has then read nothing there.
-        let is_reached = |&(id, offset): &(u32, QueueOffset)| {
-            catalog.queue(topic, id).is_some_and(|queue| offset <= queue.max_offset())
+        let still_applies = || match reader.generation() {
+            Some(generation) => catalog.generation_of(topic) == Some(generation),
+            None => unit_codec::check_topic(topic).is_ok(),
         };
-        let positions = |since| reader.positions(since).filter(is_reached);
-        let still_applies = || catalog.generation_of(topic) == reader.generation();
-        self.source.positions.set(topic, &self.name, reader.mark(), positions, still_applies)
+        self.source.positions.set(
+            topic,
+            &self.name,
+            reader.mark(),
+            |since| reached(reader, since, catalog),
+            still_applies,
+        )
     }
 
     /// Durably makes `next` the offset that the group reads next in one queue.
@@ -111,13 +143,44 @@ impl Group {
         self.reset(topic, Some(queue_id), ResetTo::Offset(next))
     }
 
+    /// Like [`commit_offset`](Self::commit_offset), but never waits for the disk, as
+    /// [`commit_later`](Self::commit_later) does not.
+    ///
+    /// # Errors
+    /// There is no such queue, the offset lies past its end, or the store is read-only or closed.
+    pub fn commit_offset_later(&self, topic: &str, queue_id: u32, next: QueueOffset) -> Result<()> {
+        self.reset_later(topic, Some(queue_id), ResetTo::Offset(next))
+    }
+
     /// Durably moves the group, in one of a topic's queues or in all. Readers that exist already stay where they are.
     ///
     /// # Errors
     /// There is no such queue, the offset lies past its end, the store is read-only or closed, or the positions cannot be
     /// written.
     pub fn reset(&self, topic: &str, queue_id: Option<u32>, to: ResetTo) -> Result<()> {
+        self.reset_later(topic, queue_id, to)?;
+        self.source.positions.save()
+    }
+
+    fn reset_later(&self, topic: &str, queue_id: Option<u32>, to: ResetTo) -> Result<()> {
         self.source.check_writable()?;
+        let Move { generation, positions, .. } = self.move_to(topic, queue_id, to)?;
+        let catalog = &self.source.current.view().catalog;
+        self.source.positions.set(topic, &self.name, None, |_| positions, || catalog.generation_of(topic) == generation)
+    }
+
+    pub(crate) fn move_past(&self, reader: &Reader) -> Result<Move> {
+        self.check_reader(reader)?;
+        let positions = reached(reader, None, &self.source.current.view().catalog).collect();
+        Ok(Move {
+            group: self.name.clone(),
+            topic: reader.topic().to_owned(),
+            generation: reader.generation(),
+            positions,
+        })
+    }
+
+    pub(crate) fn move_to(&self, topic: &str, queue_id: Option<u32>, to: ResetTo) -> Result<Move> {
         let view = self.source.current.view();
         let mut positions = Vec::new();
         let generation = view.catalog.generation_of(topic);
@@ -141,9 +204,22 @@ impl Group {
             let queue = queue_id.map_or_else(String::new, |id| format!("queue {id} in "));
             return Err(Error::new(ErrorKind::NotFound, format!("there is no {queue}topic {topic:?}")));
         }
-        let still_applies = || view.catalog.generation_of(topic) == generation;
-        self.source.positions.set(topic, &self.name, None, |_| positions, still_applies)?;
-        self.source.positions.save()
+        Ok(Move { group: self.name.clone(), topic: topic.to_owned(), generation, positions })
+    }
+
+    pub(crate) fn is_of(&self, source: &Arc<Source>) -> bool {
+        Arc::ptr_eq(&self.source, source)
+    }
+
+    fn check_reader(&self, reader: &Reader) -> Result<()> {
+        let foreign = || Error::new(ErrorKind::InvalidInput, "the reader belongs to another store");
+        reader.is_of(&self.source).then_some(()).ok_or_else(foreign)
+    }
+
+    /// A broker stores topics that a producer could not name.
+    fn check_topic(&self, topic: &str) -> Result<()> {
+        let exists = self.source.current.view().catalog.has_messages(topic);
+        if exists { Ok(()) } else { Ok(unit_codec::check_topic(topic)?) }
     }
 
     /// The offset that the group reads next in a queue, if it has committed one.

@@ -33,15 +33,22 @@ pub(super) struct QueueCursor {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Start {
-    Oldest,
+    /// The oldest message of a log that started here. The caller must learn if that has expired since.
+    Oldest(PhysicalOffset),
     /// The caller named an offset, and must learn if that has expired.
     Named,
     Begun,
 }
 
 impl QueueCursor {
-    pub(super) fn new(id: u32, queue: Arc<Queue>, from: Option<QueueOffset>, since: Timestamp) -> Self {
-        let (next, start) = from.map_or((0, Start::Oldest), |from| (from.get(), Start::Named));
+    pub(super) fn new(
+        id: u32,
+        queue: Arc<Queue>,
+        from: Option<QueueOffset>,
+        log_start: PhysicalOffset,
+        since: Timestamp,
+    ) -> Self {
+        let (next, start) = from.map_or((0, Start::Oldest(log_start)), |from| (from.get(), Start::Named));
         let seeks = Some(since).filter(|&since| since > Timestamp::MIN);
         Self {
             id,
@@ -79,7 +86,7 @@ impl QueueCursor {
 
     /// Everything before this has been yielded or passed over for good.
     pub(super) fn position(&self) -> Option<QueueOffset> {
-        Some(self.too_new.unwrap_or(QueueOffset::new(self.next))).filter(|_| self.start != Start::Oldest)
+        Some(self.too_new.unwrap_or(QueueOffset::new(self.next))).filter(|_| !matches!(self.start, Start::Oldest(_)))
     }
 
     /// For a message that was just taken, and is passed over only for being too new.
@@ -105,10 +112,7 @@ impl QueueCursor {
 
     fn find_next(&mut self, view: &View, cursor: &mut Cursor, topic: &str, batch: usize) -> Result<Option<Entry>> {
         if self.start != Start::Begun {
-            let expired = self.skip_expired(view, topic)?;
-            if let (Some(error), Start::Named) = (expired, std::mem::replace(&mut self.start, Start::Begun)) {
-                return Err(error);
-            }
+            self.begin(view, topic)?;
         }
         let mut blank_from = None;
         loop {
@@ -132,6 +136,19 @@ impl QueueCursor {
                 _ => return Ok(entry),
             }
         }
+    }
+
+    fn begin(&mut self, view: &View, topic: &str) -> Result<()> {
+        view.log.refresh_start()?;
+        if let Start::Oldest(log_start) = self.start {
+            // An entry that has gone with its file may have been wanted, unless the log starts where it did.
+            let first = self.queue.min_offset(log_start)?;
+            let is_unknown = first == self.queue.first_offset() && view.log.start() > log_start;
+            self.jump(if is_unknown { QueueOffset::ZERO } else { first });
+        }
+        let expired = self.skip_expired(view, topic)?;
+        self.start = Start::Begun;
+        expired.map_or(Ok(()), Err)
     }
 
     fn fetch(&mut self, batch: usize) -> Result<Option<Entry>> {

@@ -41,6 +41,8 @@ pub struct Reader {
     only: Option<u32>,
     /// Where to start in queues that have no cursor yet.
     starts: BTreeMap<u32, QueueOffset>,
+    /// Where the log started when the reader was made.
+    log_start: PhysicalOffset,
     /// Sorted by id.
     queues: Vec<QueueCursor>,
     moves: Moves,
@@ -85,6 +87,7 @@ impl Reader {
             generation: view.catalog.generation_of(topic),
             deleted_before: view.catalog.deleted_before(topic),
             starts: starts(),
+            log_start: view.log.start(),
             queues: Vec::new(),
             moves: Moves::default(),
             catalog_version: None,
@@ -333,7 +336,7 @@ impl Reader {
         let mut old =
             std::mem::take(&mut self.queues).into_iter().filter(|place| queue_of(place.id).is_some()).peekable();
         for (id, queue) in &found {
-            let new = || QueueCursor::new(*id, queue.clone(), self.starts.remove(id), self.since);
+            let new = || QueueCursor::new(*id, queue.clone(), self.starts.remove(id), self.log_start, self.since);
             self.queues.push(old.next_if(|place| place.id == *id).unwrap_or_else(new));
         }
         Ok(())

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use unit_codec::{CLAIM_LEN, Frame};
 
 use crate::derive::catalog::Catalog;
-use crate::derive::placeholder::is_placeholder;
+use crate::derive::placeholder::is_bookkeeping;
 use crate::state::origin::SameLog;
 use crate::state::view::View;
 use crate::{Error, ErrorKind, PhysicalOffset, Result, StoredMessage};
 
 /// Iterates over every unit in log order, prepared and rolled-back ones too, but not those of deleted topics
-/// or the placeholders that a repair has left.
+/// or the store's own, which cover repaired damage and hold the moves of groups.
 ///
 /// Damage gives one [`Damaged`](ErrorKind::Damaged) error, and the scan goes on after it.
 #[derive(Debug)]
@@ -31,7 +31,7 @@ pub(crate) fn get(view: &View, offset: PhysicalOffset) -> Result<Option<StoredMe
     view.same_log().check()?;
     match read {
         Ok(message) => {
-            Ok(Some(message).filter(|message| !view.catalog.is_deleted(message) && !is_placeholder(message)))
+            Ok(Some(message).filter(|message| !view.catalog.is_deleted(message) && !is_bookkeeping(message)))
         }
         Err(error) if error.kind() == ErrorKind::Expired => Ok(None),
         Err(error) if error.kind() == ErrorKind::Damaged => {
@@ -56,7 +56,7 @@ impl Scan {
 
     #[inline(always)]
     fn is_shown(&self, unit: &StoredMessage) -> bool {
-        !self.catalog.is_deleted(unit) && !is_placeholder(unit)
+        !self.catalog.is_deleted(unit) && !is_bookkeeping(unit)
     }
 
     #[inline(never)]

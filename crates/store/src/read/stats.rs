@@ -5,6 +5,7 @@ use std::ops::Range;
 use serde::Serialize;
 
 use super::source::Source;
+use crate::broker::system_topics::is_system_group;
 use crate::state::positions::unread;
 use crate::state::view::View;
 use crate::{PhysicalOffset, QueueOffset, Result, Timestamp};
@@ -36,7 +37,7 @@ pub struct Stats {
     pub queues: Vec<QueueStats>,
     /// Every index file, oldest first.
     pub index_files: Vec<IndexFileStats>,
-    /// Every position of every group.
+    /// Where each group is in every queue of the topics that it has subscribed to.
     pub groups: Vec<GroupStats>,
 }
 
@@ -82,7 +83,7 @@ pub struct GroupStats {
     pub topic: String,
     /// The queue's id.
     pub queue_id: u32,
-    /// The offset that the group reads next.
+    /// The offset that the group reads next: the oldest, until it has committed one.
     pub position: QueueOffset,
     /// How many messages lie ahead of it.
     pub lag: u64,
@@ -111,7 +112,12 @@ pub(crate) fn stats(source: &Source, index_files: Vec<indexfile::FileState>) -> 
     let view = source.current.view();
     let queues = queues(&view)?;
     let mut groups = Vec::new();
-    for (topic, group, positions) in source.positions.all().unwrap_or_default() {
+    for (topic, group, mut positions) in source.positions.all().unwrap_or_default() {
+        let from_topic = &queues[queues.partition_point(|queue| queue.topic < topic)..];
+        // A broker's own groups read only some of a topic's queues.
+        for queue in from_topic.iter().take_while(|queue| queue.topic == topic && !is_system_group(&group)) {
+            positions.entry(queue.queue_id).or_insert(queue.min_offset);
+        }
         for (queue_id, position) in positions {
             let found = queues.binary_search_by_key(&(&topic, queue_id), |queue| (&queue.topic, queue.queue_id));
             let ahead = found.map(|at| unread(queues[at].min_offset..queues[at].max_offset, Some(position)));

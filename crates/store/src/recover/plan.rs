@@ -68,6 +68,7 @@ impl Plan {
             log_start: log.start(),
             queues_end: self.queues_from,
             index_end: self.index_from,
+            rewound_from: inventory.state.as_ref().map(State::settled_end).filter(|&end| end > self.queues_from),
             fingerprint: state_file::fingerprint(log, self.queues_from)?,
             ordered_from: self.catalog.ordered_from.get(),
             latest: self.latest,

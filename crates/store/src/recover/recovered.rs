@@ -7,9 +7,12 @@ use std::sync::Arc;
 use commitlog::{Appender, CommitLog, Shutdown};
 use consumequeue::Queue;
 use segment::DataFile;
+use unit_codec::FILLER_LEN;
 
 use super::report::Recovery;
 use crate::base::error::unless_disk_full;
+use crate::broker::advances::Advances;
+use crate::broker::stored_positions::StoredPositions;
 use crate::derive::replay::Replay;
 use crate::disk::inventory::log_options;
 use crate::disk::paths::Paths;
@@ -21,6 +24,9 @@ pub(crate) struct Recovered {
     pub(crate) sizes: Sizes,
     pub(crate) log: CommitLog,
     pub(crate) replay: Replay,
+    pub(crate) positions: StoredPositions,
+    /// The moves that `positions` may lack.
+    pub(crate) advances: Advances,
     pub(crate) report: Recovery,
     pub(crate) last: LastCheckpoint,
     pub(crate) end: PhysicalOffset,
@@ -54,6 +60,7 @@ impl Recovered {
     /// Opens the log for appending at its end.
     pub(crate) fn resume(&self, paths: &Paths, options: &Options) -> Result<(Appender, Cleanup)> {
         rewrite(&self.log, self.unsynced.clone())?;
+        clear_undone(&self.log)?;
         let log_options = log_options(paths, options, Some(self.sizes));
         let appender = log_options.resume(paths.log(), self.end, self.shutdown)?;
 
@@ -68,6 +75,15 @@ impl Recovered {
         cleanup.unremoved = catalog.deletions().into_keys().filter(|topic| !catalog.has_messages(topic)).collect();
         Ok((appender, cleanup))
     }
+}
+
+/// Clears the size and magic of each undone unit that the log goes on after. The next checkpoint syncs that.
+fn clear_undone(log: &CommitLog) -> Result<()> {
+    for offset in log.voided() {
+        let file = DataFile::open_writable(&log.path_of(offset))?;
+        file.write_at(&[0; FILLER_LEN], offset.get() % log.segment_bytes())?;
+    }
+    Ok(())
 }
 
 /// If a sync failed before the crash, the system may hold these bytes as clean without having written them.

@@ -19,6 +19,9 @@ pub struct Recovery {
     pub replayed_units: u64,
     /// The stretches in that part of the log that hold no intact unit, though one follows. They are left as they are.
     pub damaged: Vec<Range<PhysicalOffset>>,
+    /// How many intact units were dropped, since the crash had torn their transaction or batch. Their bytes are in
+    /// [`saved`](Self::saved), or stay in the log as a part of [`damaged`](Self::damaged).
+    pub undone_units: u64,
     /// Whether the log ends before the point that the store's other files say it once reached.
     pub has_lost_end: bool,
     /// How many bytes were cleared after the last intact unit.
@@ -33,9 +36,10 @@ pub struct Recovery {
 impl Recovery {
     pub(crate) fn log(&self) {
         self.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-        let Self { crashed, replayed_units, cut_bytes, ref damaged, .. } = *self;
+        let Self { crashed, replayed_units, undone_units, cut_bytes, ref damaged, .. } = *self;
         if crashed || replayed_units > 0 {
-            tracing::info!(crashed, replayed_units, cut_bytes, damaged = damaged.len(), "recovered the store");
+            let damaged = damaged.len();
+            tracing::info!(crashed, replayed_units, undone_units, cut_bytes, damaged, "recovered the store");
         }
     }
 }

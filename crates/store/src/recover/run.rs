@@ -10,13 +10,15 @@ use super::plan::Plan;
 use super::recovered::{LastCheckpoint, Recovered};
 use super::{loss, own, planning};
 use crate::base::error::unless_disk_full;
+use crate::broker::stored_positions::StoredPositions;
 use crate::derive::broker_deletions::BrokerDeletions;
 use crate::derive::dispatch::Dispatcher;
 use crate::derive::replay::Replay;
 use crate::derive::stored_queue::StoredQueues;
 use crate::derive::tag_keys;
 use crate::derive::units::end_of;
-use crate::derive::walk::{Met, Walk};
+use crate::derive::walk::Met;
+use crate::derive::whole_walk::WholeWalk;
 use crate::disk::inventory::{Condition, Inventory};
 use crate::disk::paths::Paths;
 use crate::disk::{detect, lock};
@@ -33,6 +35,8 @@ pub(crate) fn recover(paths: &Paths, options: &Options) -> Result<Recovered> {
     let mut first_try: Option<Plan> = None;
     loop {
         let inventory = read_inventory(paths, options, condition)?;
+        // After our record and before the log, so that each move of a running writer is in one or the other.
+        let positions = StoredPositions::read(paths)?;
         let lost_log = match loss::lost_log(&inventory)? {
             Some(error) if options.is_writable() => return Err(error),
             other => other.map(|error| error.to_string()),
@@ -48,8 +52,8 @@ pub(crate) fn recover(paths: &Paths, options: &Options) -> Result<Recovered> {
             plan.dispatched_end = inventory.log.start();
         }
         let last = begin_writing(&inventory, options, &plan)?;
-        if let Some((replay, walk)) = replay(&inventory, options, &mut plan, survey)? {
-            return Ok(conclude(inventory, options, plan, replay, &walk, last));
+        if let Some((replay, walk)) = replay(&inventory, &positions, options, &mut plan, survey)? {
+            return Ok(conclude(inventory, options, plan, replay, walk, positions, last));
         }
         first_try = Some(plan);
     }
@@ -87,7 +91,13 @@ fn begin_writing(inventory: &Inventory, options: &Options, plan: &Plan) -> Resul
 }
 
 /// `None` if the queues lack more than they seemed to, and must be derived from the log's start.
-fn replay(inventory: &Inventory, options: &Options, plan: &mut Plan, survey: Survey) -> Result<Option<(Replay, Walk)>> {
+fn replay(
+    inventory: &Inventory,
+    positions: &StoredPositions,
+    options: &Options,
+    plan: &mut Plan,
+    survey: Survey,
+) -> Result<Option<(Replay, WholeWalk)>> {
     let shutdown = if plan.report.crashed { indexfile::Shutdown::Crashed } else { indexfile::Shutdown::Clean };
     let indexes_tags = options.is_writable()
         && !plan.is_own
@@ -110,9 +120,10 @@ fn replay(inventory: &Inventory, options: &Options, plan: &mut Plan, survey: Sur
         Replay::new(dispatcher, StoredQueues::new(inventory, options), deletions, plan.queues_from, plan.index_from);
     replay.indexes_tags = indexes_tags;
 
-    let mut walk = Walk::new(inventory, from, plan.known_end)?;
-    walk.is_thorough = options.is_writable();
-    walk.may_pass_files = false;
+    let mut walk = WholeWalk::new(inventory, positions, from, plan.known_end)?;
+    walk.settled_end = walk.settled_end.max(plan.queues_from);
+    walk.units.is_thorough = options.is_writable();
+    walk.units.may_pass_files = false;
     let is_partial = plan.queues_from > inventory.log.start();
     while !(is_partial && replay.gaps.is_any_unexplained) {
         match walk.next()? {
@@ -138,7 +149,8 @@ fn conclude(
     options: &Options,
     plan: Plan,
     mut replay: Replay,
-    walk: &Walk,
+    walk: WholeWalk,
+    positions: StoredPositions,
     last: LastCheckpoint,
 ) -> Recovered {
     let unsynced_from = plan.recorded_end().filter(|_| plan.report.crashed);
@@ -151,10 +163,11 @@ fn conclude(
     catalog.visible.set(end);
     inventory.log.tail(end).publish();
 
-    let lost_end = loss::lost_end_warning(&inventory, end, walk.lost_end());
+    let lost_end = loss::lost_end_warning(&inventory, end, walk.units.lost_end());
     report.has_lost_end = lost_end.is_some();
     report.warnings.extend(lost_end.into_iter().chain(clock_warning(*latest).filter(|_| options.is_writable())));
     report.replayed_units = replay.units;
+    report.undone_units = walk.undone;
     report.damaged = replay.gaps.damaged.clone();
     let is_clean = plan.is_own && !report.crashed && end == plan.queues_from;
     Recovered {
@@ -164,6 +177,8 @@ fn conclude(
         end,
         sizes,
         replay,
+        positions,
+        advances: walk.advances,
         report,
         last,
     }

@@ -6,13 +6,15 @@ use segment::fs;
 use super::deliveries;
 use super::saved::Saved;
 use crate::Result;
+use crate::broker::advances::Advances;
 use crate::broker::config::{self, DELAY_POSITIONS, MAX_FILE_BYTES, POSITIONS, TOPICS};
 use crate::broker::offset_file::{DelayFile, OffsetFile};
+use crate::broker::position_journal::{self, StoredJournal};
 use crate::broker::refusals::compacted_on_disk;
+use crate::broker::stored_positions::StoredPositions;
 use crate::broker::system_topics::{DELAY_TOPIC, is_system_topic};
 use crate::broker::topics::BrokerTopics;
 use crate::disk::paths::Paths;
-use crate::state::position_journal::{self, StoredJournal};
 use crate::verify::broker::{DamagedFile, QueueEnds};
 
 pub(super) fn describe(file: &DamagedFile) -> String {
@@ -44,6 +46,16 @@ pub(super) fn mend(paths: &Paths, file: &DamagedFile, log: &CommitLog, ends: &Qu
     }
     compacted_on_disk(paths)?.iter().for_each(|topic| topics.compact(topic));
     replace(paths, TOPICS, &topics.next_version(), saved)
+}
+
+/// Comes after the log is synced, and before a checkpoint says that recovery need not look for these moves.
+pub(super) fn keep_advances(paths: &Paths, advances: &Advances, saved: &Saved) -> Result<()> {
+    if let Ok(mut file) = StoredPositions::read(paths)?.file
+        && advances.apply_to(&mut file)
+    {
+        replace(paths, POSITIONS, file.to_text().as_bytes(), saved)?;
+    }
+    Ok(())
 }
 
 /// Moves each position that lies past its queue's end back to it, and leaves them all in the file that a broker reads.

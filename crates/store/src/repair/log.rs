@@ -68,15 +68,22 @@ pub(super) fn plan(found: &Diagnosis) -> Result<Vec<Patch>> {
 pub(super) fn mend(found: &Diagnosis, patches: &[Patch], saved: &Saved) -> Result<(CommitLog, bool)> {
     let paths = &found.disk.inventory.paths;
     let range = &found.range;
+    let has_crashed = found.disk.inventory.condition == Condition::Crashed;
     fs::create_dir_durably(&paths.log())?;
-    patches.iter().rev().try_for_each(|patch| patch.apply(found, saved))?;
+    // Once a tear is covered, nothing tells that the transactions at the tail were undone. So the tail goes first,
+    // unless the segment in which the log ends has to be made whole for that.
+    let ends_log = |patch: &&Patch| patch.base.get() + found.disk.sizes.segment_bytes >= range.end.get();
+    let is_needed_first = |patch: &&Patch| patch.is_incomplete && ends_log(patch);
+    let (first, rest): (Vec<_>, Vec<_>) =
+        patches.iter().rev().partition(|patch| !has_crashed || is_needed_first(patch));
+    first.into_iter().try_for_each(|patch| patch.apply(found, saved))?;
     let options = log_options(paths, &Options::new(), Some(found.disk.sizes)).prepare_ahead(false);
     // After a crash, the units that the new entries will point at may not be durable yet.
     let shutdown = Shutdown::UnsyncedFrom(range.start);
-    let mut appender = options.clone().side_dir(saved.dir()).resume(paths.log(), range.end, shutdown)?;
-    let cut = appender.cut_tail()?;
-    appender.log().sync()?;
-    drop(appender);
+    let resume = || options.clone().side_dir(saved.dir()).resume(paths.log(), range.end, shutdown);
+    let cut = resume()?.cut_tail()?;
+    rest.into_iter().try_for_each(|patch| patch.apply(found, saved))?;
+    resume()?.log().sync()?;
     Ok((options.inspect(paths.log())?, !patches.is_empty() || cut.bytes > 0))
 }
 

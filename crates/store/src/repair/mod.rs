@@ -198,7 +198,9 @@ impl Repair {
         let disk = &self.found.disk;
         let paths = &disk.inventory.paths;
         let now = Inventory::read(paths, &self.options, Condition::under_lock(paths)?, Some(disk.sizes.segment_bytes))?;
-        let has_grown = disk.inventory.log.tail(self.found.range.end).next_unit()?.is_some();
+        // The first units of a torn transaction can lie there all along.
+        let next = disk.inventory.log.tail(self.found.range.end).next_unit()?;
+        let has_grown = next.is_some_and(|unit| unit.span().is_none() || disk.inventory.condition == Condition::Closed);
         if has_grown || !now.is_same_as(&disk.inventory) {
             let cause = "the store has been written since this repair was planned; plan it again";
             return Err(Error::in_file(ErrorKind::Locked, &disk.inventory.paths.root, cause));
@@ -233,6 +235,7 @@ impl Repair {
         let paths = &disk.inventory.paths;
         disk.strays.iter().try_for_each(|stray| self.saved.take_stray(stray))?;
         let (log, has_changed) = log::mend(&self.found, &self.patches, &self.saved)?;
+        config::keep_advances(paths, &self.found.advances, &self.saved)?;
         let rebuild = match begun.filter(|_| !has_changed) {
             Some(begun) => begun,
             None => {

@@ -128,6 +128,7 @@ impl Rebuild {
             log_start: start,
             queues_end: end,
             index_end: if disk.is_index_off && !parts.index { start } else { end },
+            rewound_from: None,
             fingerprint: state_file::fingerprint(log, end)?,
             ordered_from: catalog.ordered_from.get(),
             latest,

@@ -20,7 +20,7 @@ pub(super) struct Saved {
 impl Saved {
     /// Each run has a directory of its own, so that none overwrites what an interrupted one saved.
     pub(super) fn unused(paths: &Paths) -> Result<Self> {
-        let all = paths.own().join("saved");
+        let all = paths.saved();
         let number = |entry: &fs::DirEntry| entry.name()?.strip_prefix("repair-")?.parse::<u32>().ok();
         let last = fs::list(&all)?.iter().filter_map(number).max().unwrap_or(0);
         let unsettled = refill::pending(paths)?.map(|[_, place]| place);

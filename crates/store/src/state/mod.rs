@@ -1,6 +1,5 @@
 //! What readers see: the view of the files, and the positions of consumer groups.
 
 pub(crate) mod origin;
-pub(crate) mod position_journal;
 pub(crate) mod positions;
 pub(crate) mod view;

@@ -1,19 +1,22 @@
 //! All groups' positions, in memory and in their file.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, btree_map};
 use std::ops::Range;
-use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use foldhash::HashMap;
 use segment::fs;
 
-use super::position_journal::{self, Journal, Steps, StoredJournal};
-use crate::broker::config::{self, MAX_FILE_BYTES, POSITIONS};
-use crate::broker::offset_file::OffsetFile;
+use super::view::Current;
+use crate::broker::advances::{Advances, NewPositions};
+use crate::broker::config::MAX_FILE_BYTES;
+use crate::broker::offset_file::{OffsetFile, key};
+use crate::broker::position_journal::{self, Journal, Steps};
+use crate::broker::stored_positions::StoredPositions;
 use crate::derive::catalog::Catalog;
 use crate::disk::paths::Paths;
-use crate::{Error, ErrorKind, QueueOffset, Result};
+use crate::{Error, PhysicalOffset, QueueOffset, Result};
 
 pub(crate) type QueuePositions = BTreeMap<u32, QueueOffset>;
 
@@ -27,6 +30,7 @@ pub(crate) struct ReaderMark {
 #[derive(Debug)]
 pub(crate) struct Positions {
     paths: Paths,
+    current: Arc<Current>,
     table: Mutex<Table>,
     /// `None` once the store is closed. Held while saving.
     saved: Mutex<Option<Saved>>,
@@ -37,6 +41,10 @@ struct Table {
     /// A file that makes no sense is never written over: groups fail instead, and the rest of the store works.
     file: Result<OffsetFile>,
     version: u64,
+    /// The version that the last transaction made.
+    transacted: u64,
+    /// The version that the last change outside a transaction made, until that is saved.
+    unlogged: Option<u64>,
     /// `None` once there is a change that the journal cannot take.
     unsaved: Option<Steps>,
     /// By key, if nothing but that reader's commit has changed it since.
@@ -55,10 +63,10 @@ struct Saved {
 }
 
 impl Positions {
-    pub(crate) fn load(paths: &Paths, catalog: &Catalog, warnings: &mut Vec<String>) -> Result<Self> {
-        let (table, may_have_journal) = read_table(paths, catalog, warnings)?;
-        let saved = Saved { version: 0, journal: None, may_have_journal };
-        Ok(Self { paths: paths.clone(), table: Mutex::new(table), saved: Mutex::new(Some(saved)) })
+    pub(crate) fn new(paths: &Paths, current: Arc<Current>, stored: StoredPositions, advances: &Advances) -> Self {
+        let saved = Saved { version: 0, journal: None, may_have_journal: stored.has_journal };
+        let table = Mutex::new(Table::new(stored, advances, &current.view().catalog));
+        Self { paths: paths.clone(), current, table, saved: Mutex::new(Some(saved)) }
     }
 
     /// What a writer has to say if loading moved positions back.
@@ -74,15 +82,21 @@ impl Positions {
         let number = |entry: &fs::DirEntry| {
             entry.name()?.strip_prefix("consumerOffset-")?.strip_suffix(".json")?.parse::<u32>().ok()
         };
-        let copies = self.paths.own().join("saved");
+        let copies = self.paths.saved();
         let last = fs::list(&copies)?.iter().filter_map(number).max().unwrap_or(0);
         Ok(Some(copies.join(format!("consumerOffset-{}.json", u64::from(last) + 1))))
     }
 
     /// Takes in what a writer in another process has committed.
-    pub(crate) fn reload(&self, catalog: &Catalog) -> Result<()> {
-        *self.table() = read_table(&self.paths, catalog, &mut Vec::new())?.0;
-        Ok(())
+    pub(crate) fn replace(&self, stored: StoredPositions, advances: &Advances, catalog: &Catalog) {
+        *self.table() = Table::new(stored, advances, catalog);
+    }
+
+    /// The same for its transactions, whose messages `publish` shows to readers under the lock.
+    pub(crate) fn take_in(&self, advances: &Advances, publish: impl FnOnce()) {
+        let mut table = self.table();
+        table.file.iter_mut().for_each(|file| _ = advances.apply_to(file));
+        publish();
     }
 
     /// Fails if the file makes no sense.
@@ -101,6 +115,11 @@ impl Positions {
         offset.try_into().ok().map(QueueOffset::new)
     }
 
+    /// Whether a crash could take a position back that no transaction has given.
+    pub(crate) fn has_unlogged_moves(&self) -> bool {
+        self.table().unlogged.is_some()
+    }
+
     /// By topic and group.
     pub(crate) fn all(&self) -> Result<Vec<(String, String, QueuePositions)>> {
         let table = self.table();
@@ -111,6 +130,8 @@ impl Positions {
         Ok(entries.filter_map(split).collect())
     }
 
+    /// Subscribes the group, even with no position.
+    ///
     /// `positions` is given the mark of the last commit, and may leave out what has not moved since. `still_applies` is
     /// asked under the lock, so a deletion of the topic cannot come between it and the change.
     pub(crate) fn set<P: IntoIterator<Item = (u32, QueueOffset)>>(
@@ -122,27 +143,40 @@ impl Positions {
         still_applies: impl FnOnce() -> bool,
     ) -> Result<()> {
         let key = key(topic, group);
-        let Table { file, version, unsaved, marks, .. } = &mut *self.table();
-        let file = file.as_mut().map_err(|error| error.clone())?;
-        let mut positions = positions(marks.get(&key).copied()).into_iter().peekable();
-        if positions.peek().is_none() || !still_applies() {
-            return Ok(());
+        let mut table = self.table();
+        table.file.as_ref().map_err(Error::clone)?;
+        if still_applies() {
+            let positions = positions(table.marks.get(&key).copied()).into_iter();
+            table.set_unlogged(&key, positions.map(|(id, offset)| (id.cast_signed(), offset.get().cast_signed())));
+            match mark {
+                Some(mark) => table.marks.insert(key, mark),
+                None => table.marks.remove(&key),
+            };
         }
-        let queues = file.table.entry(key.clone()).or_default();
-        for (id, offset) in positions.map(|(id, offset)| (id.cast_signed(), offset.get().cast_signed())) {
-            let from = queues.insert(id, offset);
-            *version += u64::from(from != Some(offset));
-            match unsaved {
-                Some(steps) if from < Some(offset) => steps.add(&key, id, (from, offset)),
-                _ if from > Some(offset) => *unsaved = None,
-                _ => {}
-            }
-        }
-        match mark {
-            Some(mark) => marks.insert(key, mark),
-            None => marks.remove(&key),
-        };
         Ok(())
+    }
+
+    /// Gives a group a position in a queue where it has none, unless it has left the topic.
+    pub(crate) fn set_first(&self, topic: &str, group: &str, queue_id: u32, offset: QueueOffset) {
+        let (key, id) = (key(topic, group), queue_id.cast_signed());
+        let mut table = self.table();
+        if table.file.as_ref().is_ok_and(|file| file.table.get(&key).is_some_and(|queues| !queues.contains_key(&id))) {
+            table.set_unlogged(&key, [(id, offset.get().cast_signed())]);
+        }
+    }
+
+    /// Makes the moves of the transaction that ends at `end`. `publish` shows its messages to readers under the lock.
+    pub(crate) fn advance(&self, positions: NewPositions, end: PhysicalOffset, publish: impl FnOnce()) {
+        let table = &mut *self.table();
+        for (key, queues) in positions {
+            table.set(&key, queues);
+            table.marks.remove(&key);
+        }
+        table.file.iter_mut().for_each(|file| file.set_log_offset(end.get()));
+        table.unsaved.iter_mut().for_each(|steps| steps.set_log_offset(end.get()));
+        table.version += 1;
+        table.transacted = table.version;
+        publish();
     }
 
     /// `delete` runs under the lock, or a new reader could take the old positions for those of the name's next topic.
@@ -162,19 +196,25 @@ impl Positions {
 
     /// Makes all changes so far durable. Callers that wait at the same time share one write.
     pub(crate) fn save(&self) -> Result<()> {
-        self.save_as(false)
+        let wanted = self.table().version;
+        self.save_up_to(wanted, false)
+    }
+
+    /// Like [`save`](Self::save), if a transaction has made a move that only the log holds.
+    pub(crate) fn save_transacted(&self) -> Result<()> {
+        let wanted = self.table().transacted;
+        self.save_up_to(wanted, false)
     }
 
     /// Like [`save`](Self::save), and leaves them all in the file that a broker reads.
     pub(crate) fn save_for_broker(&self) -> Result<()> {
-        self.save_as(true)
+        let wanted = self.table().version;
+        self.save_up_to(wanted, true)
     }
 
-    fn save_as(&self, is_for_broker: bool) -> Result<()> {
-        let wanted = self.table().version;
+    fn save_up_to(&self, wanted: u64, is_for_broker: bool) -> Result<()> {
         let mut saved = self.saved.lock().unwrap_or_else(PoisonError::into_inner);
-        let closed = || Error::in_file(ErrorKind::Closed, &self.paths.positions(), "the store is closed");
-        let saved = saved.as_mut().ok_or_else(closed)?;
+        let saved = saved.as_mut().ok_or_else(|| Error::closed(&self.paths.positions()))?;
         let has_lines = saved.journal.as_ref().is_some_and(|journal| !journal.is_empty());
         if saved.version >= wanted && !(is_for_broker && has_lines) {
             return Ok(());
@@ -182,10 +222,12 @@ impl Positions {
         // After any failure from here on, the next save writes the whole file.
         if let Some(journal) = saved.journal.take().filter(|_| !is_for_broker) {
             let (steps, version) = self.table().take_unsaved();
+            self.sync_transactions()?;
             let had_journal = std::mem::replace(&mut saved.may_have_journal, true);
             saved.journal = steps.map_or(Ok(None), |steps| journal.add(&steps, &self.paths))?;
             if saved.journal.is_some() {
                 saved.version = version;
+                self.table().unlogged.take_if(|unlogged| *unlogged <= version);
                 return Ok(());
             }
             saved.may_have_journal = had_journal;
@@ -195,12 +237,22 @@ impl Positions {
             let mut table = self.table();
             (table.file.as_ref().map_err(Error::clone)?.to_text(), table.take_unsaved().1)
         };
+        self.sync_transactions()?;
         self.write_file(&text)?;
         if saved.may_have_journal {
             position_journal::remove(&self.paths)?;
         }
         *saved = Saved { version, journal: Some(Journal::after(&text)), may_have_journal: false };
+        self.table().unlogged.take_if(|unlogged| *unlogged <= version);
         Ok(())
+    }
+
+    /// A transaction's moves must not outlast its messages.
+    fn sync_transactions(&self) -> Result<()> {
+        let end = self.table().file.as_ref().map_or(0, OffsetFile::log_offset);
+        let outcome = self.current.view().log.sync_to(end.into());
+        self.current.waiters.synced.notify();
+        Ok(outcome?)
     }
 
     fn write_file(&self, text: &str) -> Result<()> {
@@ -228,6 +280,67 @@ impl Positions {
 }
 
 impl Table {
+    fn new(stored: StoredPositions, advances: &Advances, catalog: &Catalog) -> Self {
+        let StoredPositions { mut file, has_journal, .. } = stored;
+        let has_advanced = file.as_mut().is_ok_and(|file| take_advances(file, advances, catalog.visible.get()));
+        let (version, transacted) = (u64::from(has_advanced || (has_journal && file.is_ok())), u64::from(has_advanced));
+        let mut table = Self {
+            file,
+            version,
+            transacted,
+            unlogged: None,
+            unsaved: None,
+            marks: HashMap::default(),
+            is_copy_due: false,
+        };
+        table.remove(|topic, _| !catalog.admits(topic));
+        table.forget_deleted(catalog);
+        table.is_copy_due = table.file.as_mut().is_ok_and(|file| fit(file, catalog));
+        table.version += u64::from(table.is_copy_due);
+        table
+    }
+
+    /// A crash can come between a deletion and the save. A group that has read nothing may have subscribed since.
+    fn forget_deleted(&mut self, catalog: &Catalog) {
+        let is_deleted = |topic: &str| catalog.deleted_before(topic).get() > 0 && !catalog.has_messages(topic);
+        let Ok(file) = &mut self.file else { return };
+        file.table.retain(|key, queues| {
+            if queues.is_empty() || !key.split_once('@').is_some_and(|(topic, _)| is_deleted(topic)) {
+                return true;
+            }
+            self.version += 1;
+            std::mem::take(queues).values().all(|&offset| offset == 0)
+        });
+    }
+
+    fn set_unlogged(&mut self, key: &str, positions: impl IntoIterator<Item = (i32, i64)>) {
+        let before = self.version;
+        self.set(key, positions);
+        if self.version > before {
+            self.unlogged = Some(self.version);
+        }
+    }
+
+    fn set(&mut self, key: &str, positions: impl IntoIterator<Item = (i32, i64)>) {
+        let Self { file: Ok(file), version, unsaved, .. } = self else { return };
+        let entry = file.table.entry(key.to_owned());
+        let is_new = matches!(entry, btree_map::Entry::Vacant(_));
+        let queues = entry.or_default();
+        for (id, offset) in positions {
+            let from = queues.insert(id, offset);
+            *version += u64::from(from != Some(offset));
+            match unsaved {
+                Some(steps) if from < Some(offset) => steps.add(key, id, (from, offset)),
+                _ if from > Some(offset) => *unsaved = None,
+                _ => {}
+            }
+        }
+        if is_new && queues.is_empty() {
+            *version += 1;
+            *unsaved = None;
+        }
+    }
+
     /// With the version that they lead to.
     fn take_unsaved(&mut self) -> (Option<Steps>, u64) {
         (self.unsaved.replace(Steps::default()), self.version)
@@ -254,10 +367,6 @@ pub(crate) fn unread(stored: Range<QueueOffset>, position: Option<QueueOffset>) 
     stored.start.max(position.unwrap_or_default()).min(stored.end)..stored.end
 }
 
-fn key(topic: &str, group: &str) -> String {
-    format!("{topic}@{group}")
-}
-
 fn typed(queues: &BTreeMap<i32, i64>) -> QueuePositions {
     queues
         .iter()
@@ -265,33 +374,13 @@ fn typed(queues: &BTreeMap<i32, i64>) -> QueuePositions {
         .collect()
 }
 
-/// Also says whether there was a journal.
-fn read_table(paths: &Paths, catalog: &Catalog, warnings: &mut Vec<String>) -> Result<(Table, bool)> {
-    let journal = StoredJournal::read(paths)?;
-    let mut file = read_file(&paths.positions(), warnings)?;
-    if let Err(error) = &file {
-        let until = if error.kind() == ErrorKind::Damaged { " until the store is repaired" } else { "" };
-        warnings.push(format!("{error}; consumer groups cannot be used{until}"));
+/// Says whether that changed the file. A log that has lost its tail must not hide the moves that will be written there.
+fn take_advances(file: &mut OffsetFile, advances: &Advances, log_end: PhysicalOffset) -> bool {
+    let is_ahead = file.log_offset() > log_end.get();
+    if is_ahead {
+        file.set_log_offset(log_end.get());
     }
-    let mut version = 0;
-    if let (Some(journal), Ok(file)) = (&journal, &mut file) {
-        warnings.extend(journal.apply_to(file, paths));
-        version += 1;
-    }
-    let mut table = Table { file, version, unsaved: None, marks: HashMap::default(), is_copy_due: false };
-    let is_deleted = |topic: &str| catalog.deleted_before(topic).get() > 0 && !catalog.has_messages(topic);
-    table.remove(|topic, _| !catalog.admits(topic) || is_deleted(topic));
-    table.is_copy_due = table.file.as_mut().is_ok_and(|file| fit(file, catalog));
-    table.version += u64::from(table.is_copy_due);
-    Ok((table, journal.is_some()))
-}
-
-fn read_file(path: &Path, warnings: &mut Vec<String>) -> Result<Result<OffsetFile>> {
-    let loaded = config::load(path.parent().unwrap_or(path), POSITIONS)?;
-    let used =
-        |backup: PathBuf| format!("{}: it is missing or damaged, so {} is used", path.display(), backup.display());
-    warnings.extend(loaded.backup.map(used));
-    Ok(loaded.content.map(Option::unwrap_or_default))
+    advances.apply_to(file) || is_ahead
 }
 
 /// A position past a queue's end would skip the messages that are appended next. Says whether there was one.

@@ -9,6 +9,7 @@ use indexfile::{FileState, Index};
 use super::origin::{Origin, SameLog};
 use crate::base::waiters::Waiters;
 use crate::derive::catalog::Catalog;
+use crate::disk::inventory::Condition;
 use crate::disk::paths::Paths;
 use crate::disk::state_file::Sizes;
 use crate::recover::recovered::Recovered;
@@ -36,7 +37,13 @@ pub(crate) struct View {
 impl View {
     pub(crate) fn open_read_only(paths: &Paths, options: &Options) -> Result<(Self, Recovered)> {
         let origin = Origin::note(paths, options.only_topics.as_ref())?;
-        let recovered = recover(paths, options)?;
+        let mut recovered = recover(paths, options)?;
+        // A running writer has begun a segment since they were listed, and has saved a transaction's moves from there.
+        let is_behind = recovered.positions.log_offset() > recovered.end.get();
+        // What a writer that has just started is writing would look torn.
+        if is_behind || (recovered.report.crashed && Condition::of(paths)? == Condition::Live) {
+            recovered = recover(paths, options)?;
+        }
         Ok((Self::new(&recovered, recovered.log.clone(), Some(origin)), recovered))
     }
 
@@ -91,6 +98,12 @@ impl Current {
         let old = std::mem::replace(&mut *self.view.write().unwrap_or_else(PoisonError::into_inner), Arc::new(view));
         old.is_replaced.store(true, Ordering::Release);
         self.waiters.wake_all();
+    }
+
+    /// `None` while appends are refused for the disk budget.
+    pub(crate) fn has_room(&self) -> Option<Result<()>> {
+        let has_room = !self.waiters.is_over_budget.load(Ordering::Acquire);
+        self.ended().map(Err).or(has_room.then_some(Ok(())))
     }
 
     /// Why no more messages will arrive: the store has failed or is closed, or its follower has given up.

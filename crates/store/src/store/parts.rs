@@ -1,13 +1,15 @@
 //! Builds the parts of an open store from what recovery returns, and takes them down again.
 
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use crate::base::error::unless_disk_full;
 use crate::base::latch;
+use crate::broker::advances::Advances;
 use crate::broker::refusals::Refusals;
+use crate::broker::stored_positions::StoredPositions;
 use crate::disk::paths::Paths;
-use crate::disk::{detect, inventory, lock};
+use crate::disk::{detect, fitting, inventory, lock};
 use crate::maintain::checkpoint::Checkpointer;
 use crate::maintain::follower::Follower;
 use crate::maintain::threads::Threads;
@@ -17,10 +19,12 @@ use crate::recover::report::Recovery;
 use crate::recover::run::recover;
 use crate::state::positions::Positions;
 use crate::state::view::{Current, View};
+use crate::transact::committer::Committer;
 use crate::write::appending::Appending;
+use crate::write::room::Room;
 use crate::write::syncer::Syncer;
 use crate::write::writer::Writer;
-use crate::{Error, ErrorKind, Options, Result};
+use crate::{Error, Options, Result};
 
 #[derive(Debug)]
 pub(super) struct Parts {
@@ -28,23 +32,17 @@ pub(super) struct Parts {
     pub(super) options: Options,
     pub(super) recovery: Recovery,
     pub(super) source: Arc<Source>,
-    threads: Threads,
     /// `None` if the store is read-only.
-    pub(super) writing: Option<Writing>,
+    pub(super) committer: Option<Committer>,
+    /// `None` once the store is closed.
+    running: Mutex<Option<Running>>,
 }
 
 #[derive(Debug)]
-pub(super) struct Writing {
-    pub(super) writer: Arc<Writer>,
-    pub(super) upkeep: Arc<UpkeepLock>,
-    /// Last, so that it is released after the others are dropped.
-    _lock: lock::WriteLock,
-}
-
-impl Writing {
-    pub(super) fn clean_up(&self) -> Result<()> {
-        self.upkeep.lock()?.clear_way_for_append()
-    }
+struct Running {
+    threads: Threads,
+    /// Last, so that it is released after the threads have ended.
+    _lock: Option<lock::WriteLock>,
 }
 
 impl Parts {
@@ -60,81 +58,123 @@ impl Parts {
 
     fn open_read_only(paths: Paths, options: &Options) -> Result<Self> {
         let (view, recovered) = View::open_read_only(&paths, options)?;
-        let mut parts = Self::for_reading(paths, options, view, recovered.report)?;
+        let mut recovery = recovered.report;
+        let source = source(&paths, options, view, recovered.positions, &recovered.advances, &mut recovery);
+        let mut threads = Threads::new(source.current.clone());
         if options.follow {
-            let Source { current, syncer, positions, .. } = &*parts.source;
-            let follower = Follower::new(&parts.paths, options, current.clone(), positions.clone(), recovered.replay)?;
-            parts.threads.start_syncing(syncer.clone(), None)?;
-            parts.threads.spawn("follow", |stopped| follower.run(&stopped))?;
+            let Source { current, syncer, positions, .. } = &*source;
+            let follower = Follower::new(
+                &paths,
+                options,
+                current.clone(),
+                positions.clone(),
+                recovered.replay,
+                recovered.advances,
+            )?;
+            threads.start_syncing(syncer.clone(), None)?;
+            threads.spawn("follow", |stopped| follower.run(&stopped))?;
         }
-        Ok(parts)
+        let running = Mutex::new(Some(Running { threads, _lock: None }));
+        Ok(Self { paths, options: options.clone(), recovery, source, committer: None, running })
     }
 
     fn open_writable(paths: Paths, options: &Options) -> Result<Self> {
         paths.check_can_be_written()?;
-        inventory::check_sizes(&paths, options)?;
+        let options = fitting::fitted(&paths, options)?;
+        inventory::check_sizes(&paths, &options)?;
         let lock = lock::acquire(&paths)?;
-        let recovered = recover(&paths, options)?;
-        let (appender, cleanup) = recovered.resume(&paths, options)?;
+        let recovered = recover(&paths, &options)?;
+        let (appender, cleanup) = recovered.resume(&paths, &options)?;
         let view = View::new(&recovered, appender.log().clone(), None);
-        let mut parts = Self::for_reading(paths, options, view, recovered.report)?;
+        let mut recovery = recovered.report;
+        let source = source(&paths, &options, view, recovered.positions, &recovered.advances, &mut recovery);
 
-        let Source { current, syncer, positions, .. } = &*parts.source;
+        let Source { current, syncer, positions, .. } = &*source;
+        let waiters = &current.waiters;
         let appending = Appending::new(appender, recovered.replay.dispatcher);
-        let refusals = Refusals::read(&parts.paths, options)?;
-        let writer = Arc::new(Writer::new(appending, options, refusals, current.waiters.clone(), syncer.clone()));
-        let checkpointer =
-            Checkpointer::new(parts.paths.clone(), current.view(), writer.clone(), syncer.clone(), recovered.last);
-        let upkeep = Arc::new(UpkeepLock::new(checkpointer, positions.clone(), cleanup, options.retention.clone())?);
+        let refusals = Refusals::read(&paths, &options)?;
+        let writer = Arc::new(Writer::new(appending, &paths.root, &options, refusals, waiters.clone(), syncer.clone()));
+        let checkpointer = Checkpointer::new(
+            paths.clone(),
+            current.view(),
+            writer.clone(),
+            syncer.clone(),
+            positions.clone(),
+            recovered.last,
+        );
+        let upkeep = Arc::new(UpkeepLock::new(checkpointer, waiters.clone(), cleanup, &options)?);
 
-        let report = &mut parts.recovery;
-        report.warnings.extend(positions.warning()?);
+        recovery.warnings.extend(positions.warning()?);
+        recovery.warnings.extend(fitting::warnings(&paths, recovered.sizes, &options));
         if unless_disk_full(upkeep.lock()?.apply_pending_cleanup())?.is_none() {
-            report.warnings.push("the disk is full: the store can be read and pruned, but takes no appends".to_owned());
+            recovery
+                .warnings
+                .push("the disk is full: the store can be read and pruned, but takes no appends".to_owned());
         }
         if let Some(cut) = upkeep.lock()?.cut.take() {
-            report.cut_bytes = cut.bytes;
-            report.saved = cut.saved;
+            recovery.cut_bytes = cut.bytes;
+            recovery.saved = cut.saved;
         }
-        report.log();
+        // A store that is over its budget must still open, to be read.
+        recovery.warnings.extend(upkeep.lock()?.make_room(Room::default()).err().map(|cause| cause.to_string()));
+        recovery.log();
+        let mut threads = Threads::new(current.clone());
         if options.background_threads {
-            parts.threads.start_syncing(syncer.clone(), options.sync_interval)?;
-            parts.threads.start_chores(&writer)?;
-            parts.threads.start_upkeep(upkeep.clone(), positions.clone(), options.clone())?;
+            threads.start_syncing(syncer.clone(), options.sync_interval)?;
+            threads.start_chores(&writer)?;
+            threads.start_upkeep(upkeep.clone(), positions.clone(), options.clone())?;
         }
-        parts.writing = Some(Writing { writer, upkeep, _lock: lock });
-        Ok(parts)
+        let committer = Some(Committer::new(writer, upkeep, source.clone(), &options));
+        let running = Mutex::new(Some(Running { threads, _lock: Some(lock) }));
+        Ok(Self { paths, options, recovery, source, committer, running })
     }
 
-    fn for_reading(paths: Paths, options: &Options, view: View, mut recovery: Recovery) -> Result<Self> {
-        let positions = Arc::new(Positions::load(&paths, &view.catalog, &mut recovery.warnings)?);
-        let current = Arc::new(Current::new(view));
-        let syncer = Arc::new(Syncer::new(current.clone()));
-        let threads = Threads::new(current.clone());
-        let source = Source {
-            root: paths.root.clone(),
-            is_writable: options.is_writable(),
-            is_following: options.follow,
-            current,
-            syncer,
-            positions,
+    /// Closing a second time only waits for the first.
+    pub(super) fn close(&self) -> Result<()> {
+        let mut slot = self.running.lock().unwrap_or_else(PoisonError::into_inner);
+        let Some(mut running) = slot.take() else { return Ok(()) };
+        running.threads.stop();
+        let Source { current, root, .. } = &*self.source;
+        let outcome = match &self.committer {
+            Some(committer) => self.close_writer(committer),
+            None if current.waiters.ended().is_none() => latch::check(&current.view().log),
+            None => Ok(()),
         };
-        Ok(Self { paths, options: options.clone(), recovery, source: Arc::new(source), threads, writing: None })
-    }
-
-    /// Closing a second time does nothing.
-    pub(super) fn close(&mut self) -> Result<()> {
-        self.threads.stop();
-        let Source { current, syncer, positions, root, .. } = &*self.source;
-        let mut outcome = Ok(());
-        if let Some(writing) = self.writing.take() {
-            // The log comes first: it must be durable even if the disk is too full for the rest.
-            outcome = syncer.sync().and_then(|()| writing.upkeep.lock()?.close());
-            outcome = outcome.and(positions.close());
-        } else if current.waiters.ended().is_none() {
-            outcome = latch::check(&current.view().log);
-        }
-        current.waiters.end(Error::in_file(ErrorKind::Closed, root, "the store is closed"));
+        current.waiters.end(Error::closed(root));
         outcome
     }
+
+    fn close_writer(&self, Committer { writer, upkeep, .. }: &Committer) -> Result<()> {
+        let Source { syncer, positions, .. } = &*self.source;
+        writer.lock().into_iter().for_each(|mut appending| appending.is_closing = true);
+        // The log comes first: it must be durable even if the disk is too full for the rest.
+        let synced = syncer.sync();
+        let closed = upkeep.lock().and_then(|mut upkeep| {
+            upkeep.is_closed = true;
+            if synced.is_ok() { upkeep.close() } else { Ok(()) }
+        });
+        let outcome = synced.and(closed).and(positions.close());
+        writer.close();
+        outcome
+    }
+}
+
+fn source(
+    paths: &Paths,
+    options: &Options,
+    view: View,
+    mut stored: StoredPositions,
+    advances: &Advances,
+    recovery: &mut Recovery,
+) -> Arc<Source> {
+    recovery.warnings.append(&mut stored.warnings);
+    let current = Arc::new(Current::new(view));
+    Arc::new(Source {
+        root: paths.root.clone(),
+        is_writable: options.is_writable(),
+        is_following: options.follow,
+        syncer: Arc::new(Syncer::new(current.clone())),
+        positions: Arc::new(Positions::new(paths, current.clone(), stored, advances)),
+        current,
+    })
 }

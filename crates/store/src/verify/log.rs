@@ -8,8 +8,10 @@ use segment::DataFile;
 use super::disk_state::DiskState;
 use super::fault::{Fault, FaultKind, Faults, MAX_LISTED};
 use super::read_ahead::{ReadAhead, has_its_body_crc};
+use crate::broker::stored_positions::StoredPositions;
 use crate::derive::units::end_of;
-use crate::derive::walk::{KnownEnd, Met, Walk};
+use crate::derive::walk::{KnownEnd, Met};
+use crate::derive::whole_walk::WholeWalk;
 use crate::disk::inventory::Condition;
 use crate::disk::layout::Feature;
 use crate::{ErrorKind, Options, PhysicalOffset, Result, StoredMessage, Timestamp};
@@ -73,7 +75,7 @@ impl LogDamage {
 pub(super) struct LogCheck<'a> {
     disk: &'a DiskState,
     log: &'a CommitLog,
-    walk: Walk,
+    pub(super) walk: WholeWalk,
     /// With the end of the last unit that it gave. The walk stands still meanwhile.
     ahead: Option<(ReadAhead, PhysicalOffset)>,
     may_read_ahead: bool,
@@ -93,7 +95,7 @@ impl<'a> LogCheck<'a> {
         Ok(Self {
             disk,
             log: &disk.inventory.log,
-            walk: Walk::new(&disk.inventory, start, known_end)?,
+            walk: WholeWalk::new(&disk.inventory, &StoredPositions::read(&disk.inventory.paths)?, start, known_end)?,
             ahead: None,
             // Beside a writer, only the walk knows where to stop.
             may_read_ahead: options.background_threads && disk.inventory.condition != Condition::Live,
@@ -112,15 +114,19 @@ impl<'a> LogCheck<'a> {
     /// No unit lies after this, nor ever did.
     #[inline]
     pub(super) fn reach(&self) -> PhysicalOffset {
-        self.walk.files_end.max(self.known_end.unwrap_or_default())
+        self.walk.units.files_end.max(self.known_end.unwrap_or_default())
     }
 
     #[inline]
     pub(super) fn next_unit(&mut self) -> Result<Option<StoredMessage>> {
         if let Some((ahead, position)) = &mut self.ahead {
-            if let Some(unit) = ahead.next().filter(|unit| unit.physical_offset() < self.walk.files_end) {
+            let walk = &self.walk;
+            let is_plain = |unit: &StoredMessage| {
+                unit.physical_offset() < walk.units.files_end && walk.unsettled_span(unit).is_none()
+            };
+            if let Some(unit) = ahead.next().filter(is_plain) {
                 *position = end_of(&unit);
-                self.walk.time = Some(unit.store_timestamp());
+                self.walk.units.time = Some(unit.store_timestamp());
                 return Ok(Some(unit));
             }
             self.walked_from = *position;
@@ -174,11 +180,16 @@ impl<'a> LogCheck<'a> {
         // Where there is no file, the check of the segments says so.
         let is_stored = self.log.cursor().bytes(range.start, 1).is_ok_and(|bytes| !bytes.is_empty());
         if let Some(error) = self.log.read(range.start).err().filter(|_| is_stored) {
-            let problem = format!("{error}; the log goes on at offset {}", range.end);
+            let problem = if self.log.voided().binary_search(&range.start).is_ok() {
+                format!("the unit at offset {} is part of a transaction that a crash has torn", range.start)
+            } else {
+                error.to_string()
+            };
+            let problem = format!("{problem}; the log goes on at offset {}", range.end);
             self.faults.add(self.fault(FaultKind::DamagedLog, range.start, problem));
         }
         if !range.is_empty() {
-            self.damage.stretches.push(Stretch { range, time: self.walk.time });
+            self.damage.stretches.push(Stretch { range, time: self.walk.units.time });
         }
     }
 
@@ -233,7 +244,7 @@ impl<'a> LogCheck<'a> {
             self.faults.add(self.fault(FaultKind::MissingSegment, start, problem));
         }
         // In a closed store, the check of the queues finds each such entry.
-        if let Some(former) = self.walk.lost_end().filter(|_| !is_closed) {
+        if let Some(former) = self.walk.units.lost_end().filter(|_| !is_closed) {
             self.damage.has_lost_end = true;
             let problem =
                 format!("the log ends at offset {end}, though it was on the disk up to offset {former} at least");

@@ -12,7 +12,8 @@ use super::log::{LogCheck, LogDamage};
 use super::queues::QueuesCheck;
 use super::result::{Progress, Verification};
 use super::timers;
-use crate::derive::placeholder::is_placeholder;
+use crate::broker::advances::Advances;
+use crate::derive::placeholder::is_bookkeeping;
 use crate::disk::inventory::{Condition, Inventory};
 use crate::disk::paths::Paths;
 use crate::disk::state_file::{State, StateFile};
@@ -30,6 +31,8 @@ pub(crate) struct Diagnosis {
     /// What the log should span.
     pub(crate) range: Range<PhysicalOffset>,
     pub(crate) damage: LogDamage,
+    /// The moves of transactions that the file of positions may lack.
+    pub(crate) advances: Advances,
     pub(crate) findings: Findings,
     /// Names the delay levels for which a due time has to be derived.
     pub(crate) derived_delays: Vec<String>,
@@ -156,7 +159,7 @@ fn pass(
             progress(Progress { done, total: total.max(done) });
             report_at = done + PROGRESS_BYTES;
         }
-        let is_message = !is_placeholder(&unit);
+        let is_message = !is_bookkeeping(&unit);
         let needs_keys = is_message && queues.check(&unit, &route, &mut log)?;
         index.check(&unit, &route, needs_keys, &log)?;
         onlooker.see(&disk, &unit, &route, Findings::of(&log, &queues, &index))?;
@@ -198,6 +201,7 @@ fn pass(
         verification,
         range: start..end,
         damage: log.damage,
+        advances: log.walk.advances,
         findings,
         derived_delays,
         queue_ends,

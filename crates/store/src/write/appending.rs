@@ -4,10 +4,11 @@ use std::time::SystemTime;
 
 use commitlog::Appender;
 use foldhash::HashMap;
-use unit_codec::{Placement, Prepared, Route};
+use unit_codec::{Placement, Prepared, Route, Span};
 
-use super::batch::{Batch, Unit};
+use super::batch::{Batch, Grouping, Unit};
 use super::receipt::Receipt;
+use super::room::Room;
 use crate::base::clock::Clock;
 use crate::derive::dispatch::Dispatcher;
 use crate::derive::units::entry_of;
@@ -23,6 +24,9 @@ pub(crate) struct Appending {
     pub(crate) deleting: Option<Box<str>>,
     /// Once the log reaches this offset, appends wait until retention has caught up.
     pub(crate) prune_at: PhysicalOffset,
+    /// What is left of the disk budget, if there is one. Once it is used up, the directory is measured again.
+    pub(crate) room: Room,
+    pub(crate) is_closing: bool,
     pub(super) eager_sync_at: u64,
     clock: Clock,
 }
@@ -35,6 +39,8 @@ impl Appending {
             is_cleanup_pending: true,
             deleting: None,
             prune_at: PhysicalOffset::new(u64::MAX),
+            room: Room::default(),
+            is_closing: false,
             eager_sync_at: 0,
             clock: Clock::new(),
         }
@@ -72,24 +78,35 @@ impl Appending {
         Ok(receipt)
     }
 
-    pub(super) fn append_batch(&mut self, batch: &Batch<'_>, now: SystemTime) -> Result<Vec<Receipt>> {
+    pub(crate) fn check_fits(&self, batch: &Batch<'_>) -> Result<()> {
+        self.check_size(batch.size)
+    }
+
+    /// For a batch that [fits](Self::check_fits).
+    pub(crate) fn append_batch(&mut self, batch: &Batch<'_>, now: SystemTime) -> Result<Vec<Receipt>> {
         let now = self.clock.timestamp(now);
-        self.check_size(batch.size)?;
         let first_offsets = self.make_room_for(batch)?;
         let mut latest = self.dispatcher.store_wide.latest;
         let mut receipts = Vec::with_capacity(batch.units.len());
+        let durable_end = self.appender.log().durable_end();
         if batch.size > 0 {
             self.appender.append_with(batch.size, |start, space| {
+                let from = if batch.grouping == Grouping::Transaction { durable_end } else { start };
+                let span = Span { from, start, end: PhysicalOffset::new(start.get() + batch.size as u64) };
                 let mut at = 0;
                 for (run, mut next) in batch.runs().zip(first_offsets) {
-                    for Unit { prepared, route, .. } in run {
+                    for Unit { prepared, route, is_record, .. } in run {
                         let queue_offset = QueueOffset::new(if route.is_queued() { next } else { 0 });
                         next += u64::from(route.is_queued());
-                        let time = prepared.stored_at().unwrap_or(now.max(latest));
+                        let time = prepared.stored_at().unwrap_or(if *is_record { latest } else { now.max(latest) });
                         latest = latest.max(time);
                         let placement =
                             Placement::new(PhysicalOffset::new(start.get() + at as u64), queue_offset, time);
-                        prepared.write(&mut space[at..at + prepared.size()], placement);
+                        let out = &mut space[at..at + prepared.size()];
+                        match batch.grouping {
+                            Grouping::Single => prepared.write(out, placement),
+                            Grouping::Batch | Grouping::Transaction => prepared.write_member(out, placement, span),
+                        }
                         receipts.push(Receipt::new(prepared, route.queue_id(), placement));
                         at += prepared.size();
                     }

@@ -1,11 +1,24 @@
-//! The messages of a batch, checked and hashed before the writer's lock is taken.
+//! The messages of one write, checked and hashed before the writer's lock is taken.
 
-use unit_codec::{Encoder, Prepared, Route};
+use unit_codec::{EncodeError, Encoder, Prepared, Route};
 
 use crate::{Error, ErrorKind, Message, Result};
 
-pub(super) struct Batch<'m> {
+/// What a crash may leave of a write.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Grouping {
+    /// One message.
+    Single,
+    /// All or none.
+    Batch,
+    /// All or none, and none unless it keeps all that came before.
+    Transaction,
+}
+
+pub(crate) struct Batch<'m> {
     pub(super) units: Vec<Unit<'m>>,
+    /// `Single` if the units have no marks.
+    pub(super) grouping: Grouping,
     /// Those of all units' keys, in order.
     pub(super) hashes: Vec<u32>,
     /// Where each run of units for one queue ends.
@@ -17,30 +30,58 @@ pub(super) struct Unit<'m> {
     pub(super) prepared: Prepared<'m>,
     pub(super) route: Route<'m>,
     pub(super) key_count: usize,
+    /// The store's own units do not move its time on.
+    pub(super) is_record: bool,
 }
 
 impl<'m> Batch<'m> {
-    pub(super) fn new(encoder: &Encoder, messages: &'m [Message<'_>]) -> Result<Self> {
-        let mut units = Vec::with_capacity(messages.len());
-        let mut hashes = Vec::with_capacity(messages.len());
-        let mut size = 0;
+    pub(super) fn new(encoder: &Encoder, messages: &'m [Message<'_>], grouping: Grouping) -> Result<Self> {
+        let is_marked = grouping == Grouping::Transaction || messages.len() > 1;
+        let mut batch = Self::empty(if is_marked { grouping } else { Grouping::Single }, messages.len());
         for (number, message) in messages.iter().enumerate() {
-            let refused =
-                |cause| Error::new(ErrorKind::InvalidInput, format!("message {number} of the batch: {cause}"));
-            let prepared = encoder.prepare(message).map_err(refused)?;
-            let route = prepared.route();
-            let keys_before = hashes.len();
-            route.key_hashes().for_each(|hash| hashes.push(hash));
-            size += prepared.size();
-            units.push(Unit { prepared, route, key_count: hashes.len() - keys_before });
+            let prepared = encoder.prepare(message);
+            let prepared = if is_marked { prepared.and_then(Prepared::into_member) } else { prepared };
+            batch.push(prepared.map_err(|cause| refused(grouping, number, cause))?);
         }
-        let queue = |unit: &Unit<'m>| (unit.route.queue_id(), unit.route.topic());
-        let mut end = 0;
-        let run_ends = units.chunk_by(|left, right| queue(left) == queue(right)).map(|run| {
-            end += run.len();
-            end
-        });
-        Ok(Self { run_ends: run_ends.collect(), units, hashes, size })
+        Ok(batch)
+    }
+
+    /// A batch of the units whose numbers `is_kept` accepts, and then of the store's own `record`.
+    pub(crate) fn amended<'n>(
+        &'n self,
+        is_kept: impl Fn(usize) -> bool,
+        record: Option<(&Encoder, &'n Message<'_>)>,
+    ) -> Result<Batch<'n>> {
+        // What is left out has been stored before, perhaps not durably, and the rest must not outlast it.
+        let grouping = if self.grouping == Grouping::Batch { Grouping::Transaction } else { self.grouping };
+        let mut batch = Batch::empty(grouping, self.units.len() + 1);
+        for (_, unit) in self.units.iter().enumerate().filter(|&(number, _)| is_kept(number)) {
+            batch.push(unit.prepared.clone());
+        }
+        if let Some((encoder, record)) = record {
+            batch.push(encoder.clone().max_body_bytes(usize::MAX).prepare(record)?.into_member()?);
+            batch.units.last_mut().into_iter().for_each(|unit| unit.is_record = true);
+        }
+        Ok(batch)
+    }
+
+    fn empty(grouping: Grouping, capacity: usize) -> Self {
+        let (units, hashes) = (Vec::with_capacity(capacity), Vec::with_capacity(capacity));
+        Self { units, grouping, hashes, run_ends: Vec::new(), size: 0 }
+    }
+
+    #[inline]
+    fn push(&mut self, prepared: Prepared<'m>) {
+        let route = prepared.route();
+        let keys_before = self.hashes.len();
+        route.key_hashes().for_each(|hash| self.hashes.push(hash));
+        self.size += prepared.size();
+        let queue = |route: &Route<'m>| (route.queue_id(), route.topic());
+        if self.units.last().is_some_and(|last| queue(&last.route) == queue(&route)) {
+            self.run_ends.pop();
+        }
+        self.units.push(Unit { prepared, route, key_count: self.hashes.len() - keys_before, is_record: false });
+        self.run_ends.push(self.units.len());
     }
 
     /// The units, in runs that go to one queue. No run is empty.
@@ -48,4 +89,23 @@ impl<'m> Batch<'m> {
         let mut start = 0;
         self.run_ends.iter().map(move |&end| &self.units[std::mem::replace(&mut start, end)..end])
     }
+
+    pub(crate) fn prepared(&self) -> impl ExactSizeIterator<Item = &Prepared<'m>> {
+        self.units.iter().map(|unit| &unit.prepared)
+    }
+
+    /// One for each run.
+    pub(crate) fn routes(&self) -> impl Iterator<Item = &Route<'m>> {
+        self.runs().map(|run| &run[0].route)
+    }
+}
+
+#[cold]
+fn refused(grouping: Grouping, number: usize, cause: EncodeError) -> Error {
+    let whole = match grouping {
+        Grouping::Single => return cause.into(),
+        Grouping::Batch => "batch",
+        Grouping::Transaction => "transaction",
+    };
+    Error::new(ErrorKind::InvalidInput, format!("message {number} of the {whole}: {cause}"))
 }

@@ -2,7 +2,8 @@
 
 use unit_codec::{Placement, Prepared};
 
-use crate::{MessageId, PhysicalOffset, QueueOffset, Timestamp};
+use crate::derive::units::placement_of;
+use crate::{MessageId, PhysicalOffset, QueueOffset, StoredMessage, Timestamp};
 
 /// Where a message was stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -11,6 +12,7 @@ pub struct Receipt {
     queue_id: u32,
     size: u32,
     id: MessageId,
+    is_duplicate: bool,
 }
 
 impl Receipt {
@@ -44,9 +46,25 @@ impl Receipt {
         self.id
     }
 
+    /// Whether nothing was stored, since the message repeats a [dedup id](crate::Message::dedup_id). The rest of the
+    /// receipt is then that of the first.
+    pub fn is_duplicate(&self) -> bool {
+        self.is_duplicate
+    }
+
+    pub(crate) fn repeated(self) -> Self {
+        Self { is_duplicate: true, ..self }
+    }
+
+    pub(crate) fn for_repeat_of(first: &StoredMessage) -> Self {
+        let (placement, id) = (placement_of(first), first.offset_msg_id());
+        Self { placement, queue_id: first.queue_id(), size: first.size(), id, is_duplicate: true }
+    }
+
     #[inline(always)]
     pub(super) fn new(unit: &Prepared<'_>, queue_id: u32, placement: Placement) -> Self {
-        Self { placement, queue_id, size: unit.size() as u32, id: unit.offset_msg_id(placement.physical_offset()) }
+        let id = unit.offset_msg_id(placement.physical_offset());
+        Self { placement, queue_id, size: unit.size() as u32, id, is_duplicate: false }
     }
 
     pub(crate) fn end(&self) -> PhysicalOffset {

@@ -1,20 +1,22 @@
 //! The one way in: validate a message, wait for the writer's lock, append, and wake the readers.
 
+use std::ops::{Deref, DerefMut};
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Arc, LockResult, Mutex, MutexGuard, TryLockError};
+use std::sync::{Arc, LockResult, Mutex, MutexGuard, PoisonError, TryLockError};
 use std::time::{Duration, SystemTime};
 
 use commitlog::CommitLog;
 use unit_codec::{Encoder, Route};
 
 use super::appending::Appending;
-use super::batch::Batch;
+use super::batch::{Batch, Grouping};
 use super::receipt::Receipt;
 use super::syncer::Syncer;
 use crate::base::latch;
 use crate::base::waiters::Waiters;
 use crate::broker::refusals::Refusals;
-use crate::{Message, Options, PhysicalOffset, Result};
+use crate::{Error, Message, Options, PhysicalOffset, Result};
 
 const MAX_NAPS: u32 = 16;
 /// A nap is this long for each thread that takes one, so many threads wake no more often than a single one would.
@@ -33,9 +35,11 @@ pub(crate) enum Contention {
 
 #[derive(Debug)]
 pub(crate) struct Writer {
-    appending: Mutex<Appending>,
+    /// `None` once the store is closed.
+    appending: Mutex<Option<Appending>>,
+    root: PathBuf,
     napping_threads: AtomicU32,
-    encoder: Encoder,
+    pub(crate) encoder: Encoder,
     refusals: Option<Refusals>,
     log: CommitLog,
     waiters: Arc<Waiters>,
@@ -43,9 +47,29 @@ pub(crate) struct Writer {
     eager_syncer: Option<Arc<Syncer>>,
 }
 
+/// The lock of a writer that is still open.
+pub(crate) struct Locked<'a>(MutexGuard<'a, Option<Appending>>);
+
+impl Deref for Locked<'_> {
+    type Target = Appending;
+
+    #[inline(always)]
+    fn deref(&self) -> &Appending {
+        self.0.as_ref().expect("it was there when the lock was taken")
+    }
+}
+
+impl DerefMut for Locked<'_> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut Appending {
+        self.0.as_mut().expect("it was there when the lock was taken")
+    }
+}
+
 impl Writer {
     pub(crate) fn new(
         appending: Appending,
+        root: &Path,
         options: &Options,
         refusals: Option<Refusals>,
         waiters: Arc<Waiters>,
@@ -53,7 +77,8 @@ impl Writer {
     ) -> Self {
         Self {
             log: appending.appender.log().clone(),
-            appending: Mutex::new(appending),
+            appending: Mutex::new(Some(appending)),
+            root: root.to_owned(),
             napping_threads: AtomicU32::new(0),
             encoder: options.encoder.clone(),
             refusals,
@@ -77,41 +102,36 @@ impl Writer {
         let mut hashes = KeyHashes::default();
         route.key_hashes().for_each(|hash| hashes.push(hash));
 
-        let mut appending = self.lock_for_append(contention, |topic| route.topic() == topic, clean_up)?;
+        let mut locked = self.lock_for_append(contention, |topic| route.topic() == topic, clean_up)?;
+        let appending = &mut *locked;
         let receipt = appending.append(&unit, &route, hashes.as_slice(), now)?;
-        self.publish(&mut appending, receipt.end());
+        self.publish(appending, receipt.end());
         if self.waiters.may_await_arrivals() {
             let awaited = appending.dispatcher.awaited(&self.waiters, route.topic(), route.queue_id());
-            drop(appending);
+            drop(locked);
             awaited.iter().flatten().for_each(|signal| signal.notify());
         }
         Ok(receipt)
     }
 
-    pub(crate) fn append_batch(
-        &self,
-        messages: &[Message<'_>],
-        clean_up: impl Fn() -> Result<()>,
-    ) -> Result<Vec<Receipt>> {
-        let batch = Batch::new(&self.encoder, messages)?;
-        let routes = || batch.runs().map(|run| &run[0].route);
-        routes().try_for_each(|route| self.check_is_allowed(route.topic()))?;
-        let now = SystemTime::now();
+    pub(crate) fn prepare<'m>(&self, messages: &'m [Message<'_>], grouping: Grouping) -> Result<Batch<'m>> {
+        let batch = Batch::new(&self.encoder, messages, grouping)?;
+        batch.routes().try_for_each(|route| self.check_is_allowed(route.topic()))?;
+        Ok(batch)
+    }
 
-        let is_for = |topic: &str| routes().any(|route| route.topic() == topic);
-        let mut appending = self.lock_for_append(Contention::Nap, is_for, clean_up)?;
-        let receipts = appending.append_batch(&batch, now)?;
-        receipts.last().inspect(|last| self.publish(&mut appending, last.end()));
+    /// Shows readers the batch that has just been appended, and wakes them.
+    pub(crate) fn announce(&self, mut appending: Locked<'_>, batch: &Batch<'_>) {
+        self.publish(&mut appending, self.log.end());
         if self.waiters.may_await_arrivals() {
             let awaited =
                 |route: &Route<'_>| appending.dispatcher.awaited(&self.waiters, route.topic(), route.queue_id());
-            let mut awaited: Vec<_> = routes().flat_map(awaited).flatten().collect();
+            let mut awaited: Vec<_> = batch.routes().flat_map(awaited).flatten().collect();
             drop(appending);
             awaited.sort_unstable_by_key(Arc::as_ptr);
             awaited.dedup_by(|left, right| Arc::ptr_eq(left, right));
             awaited.iter().for_each(|signal| signal.notify());
         }
-        Ok(receipts)
     }
 
     #[inline]
@@ -131,20 +151,30 @@ impl Writer {
     }
 
     /// Makes appends wait.
-    pub(crate) fn lock(&self) -> Result<MutexGuard<'_, Appending>> {
-        self.unless_poisoned(self.appending.lock())
+    pub(crate) fn lock(&self) -> Result<Locked<'_>> {
+        self.unless_closed(self.unless_poisoned(self.appending.lock())?)
     }
 
+    /// Lets go of the files that only a writer has open.
+    pub(crate) fn close(&self) {
+        drop(self.appending.lock().unwrap_or_else(PoisonError::into_inner).take());
+    }
+
+    /// `is_for` tells the topics that the append touches.
     #[inline(always)]
-    fn lock_for_append(
+    pub(crate) fn lock_for_append(
         &self,
         contention: Contention,
         is_for: impl Fn(&str) -> bool,
         clean_up: impl Fn() -> Result<()>,
-    ) -> Result<MutexGuard<'_, Appending>> {
+    ) -> Result<Locked<'_>> {
         loop {
             latch::check(&self.log)?;
-            let appending = self.appending.try_lock().or_else(|_| self.wait_for_lock(contention))?;
+            let appending =
+                self.unless_closed(self.appending.try_lock().or_else(|_| self.wait_for_lock(contention))?)?;
+            if appending.is_closing {
+                return Err(Error::closed(&self.root));
+            }
             let is_being_deleted = appending.deleting.as_deref().is_some_and(&is_for);
             if !(appending.is_cleanup_pending || appending.has_outrun_retention() || is_being_deleted) {
                 return Ok(appending);
@@ -154,8 +184,13 @@ impl Writer {
         }
     }
 
+    #[inline(always)]
+    fn unless_closed<'a>(&self, guard: MutexGuard<'a, Option<Appending>>) -> Result<Locked<'a>> {
+        if guard.is_some() { Ok(Locked(guard)) } else { Err(Error::closed(&self.root)) }
+    }
+
     #[cold]
-    fn wait_for_lock(&self, contention: Contention) -> Result<MutexGuard<'_, Appending>> {
+    fn wait_for_lock(&self, contention: Contention) -> Result<MutexGuard<'_, Option<Appending>>> {
         let naps = match contention {
             Contention::Nap => MAX_NAPS,
             Contention::Queue => 0,
@@ -169,7 +204,7 @@ impl Writer {
                 Err(TryLockError::WouldBlock) => {}
             }
         }
-        self.lock()
+        self.unless_poisoned(self.appending.lock())
     }
 
     fn unless_poisoned<T>(&self, guard: LockResult<T>) -> Result<T> {

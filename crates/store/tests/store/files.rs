@@ -48,3 +48,9 @@ pub fn read_at(path: &Path, position: u64, len: usize) -> Vec<u8> {
 pub fn write_at(path: &Path, position: u64, bytes: &[u8]) {
     File::options().write(true).open(path).unwrap().write_all_at(bytes, position).unwrap();
 }
+
+/// The lengths of all files and directories, in whole blocks.
+pub fn size(path: &Path) -> u64 {
+    let inside = path.read_dir().into_iter().flatten().flatten().map(|entry| size(&entry.path()));
+    path.metadata().map_or(0, |file| file.len().next_multiple_of(4096)) + inside.sum::<u64>()
+}

@@ -198,3 +198,17 @@ fn each_of_a_messages_keys_finds_it_however_many_it_has() {
         keys.iter().for_each(|key| assert_eq!(store.find("orders", key).flatten().count(), 3, "{key}"));
     }
 }
+
+#[test]
+fn oldest_first_goes_through_several_stages_and_files_while_more_is_appended() {
+    let scratch = Scratch::new();
+    let store = crate::scratch::idle().segment_bytes(1 << 20).queue_file_entries(50_000).index_entries(7000);
+    let store = store.open(scratch.path()).unwrap();
+    let append = |_| store.append(mqsilo::Message::new("t", "").key("k").key("other")).unwrap().physical_offset();
+    let all = Vec::from_iter((0..2 * 4096 + 1).map(append));
+    let found = store.find("t", "k").oldest_first().inspect(|_| _ = append(0));
+    assert_eq!(crate::scratch::offsets(found), all);
+    let read_only = mqsilo::Store::open_read_only(scratch.path()).unwrap();
+    let resumed = read_only.find("t", "k").after(all[99]).oldest_first().durable_only(true);
+    assert_eq!(crate::scratch::offsets(resumed.take(all.len() - 100)), all[100..]);
+}

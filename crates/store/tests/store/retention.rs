@@ -102,7 +102,7 @@ fn appends_cannot_outrun_a_limit_on_size_and_do_not_stop_for_a_group_that_holds_
         };
         (0..appends).map(size_after_one).max().unwrap() / MIB
     };
-    assert!((256..=16 + 256 + 8).contains(&most_after(115)));
+    assert!((16 + 4..=16 + 8 + 8).contains(&most_after(115)));
     store.group("slow").unwrap().reset(TOPIC, None, mqsilo::ResetTo::Start).unwrap();
-    assert!(most_after(115) > 16 + 256 + 8);
+    assert!(most_after(115) > 16 + 8 + 8);
 }

@@ -1,4 +1,5 @@
-//! Durable appends: one writer against a bare write and sync, and 64 against every peer and against one.
+//! Durable appends: one writer against a bare write and sync, and 64 against every peer and against one. Also durable
+//! transactions, against SQLite.
 
 use std::fmt;
 
@@ -9,7 +10,7 @@ use super::stocked::Stocked;
 use super::{BODIES, Body, SMALL};
 use crate::bench::chart::Panel;
 use crate::bench::contender::Contender::{self, Mqsilo, Rocketmq4, Rocketmq5};
-use crate::bench::contender::{BARE_WRITE, FJALL, OKAYWAL, RAFT_ENGINE, WALRUS};
+use crate::bench::contender::{BARE_WRITE, FJALL, OKAYWAL, RAFT_ENGINE, SQLITE, WALRUS};
 use crate::bench::results::Outcome;
 use crate::bench::rig::Rig;
 use crate::bench::row::{Row, Unit};
@@ -64,6 +65,18 @@ pub fn measure(rig: &Rig, outcome: &mut Outcome) -> Result<()> {
         if body == SMALL {
             outcome.panels.push(Panel::new(format!("Durable append, {WRITERS} writers, {body}"), &samples, &crowds));
         }
+    }
+    Ok(())
+}
+
+pub fn measure_transactions(rig: &Rig, outcome: &mut Outcome) -> Result<()> {
+    for (writers, who) in [(1, "1 writer".to_owned()), (WRITERS, format!("{WRITERS} threads"))] {
+        let transfers = rig.request(Work::Transfers, "store", SMALL.segment_of_messages, SMALL.bytes);
+        let request = Request { writers, millis: Some(rig.scaled(MILLIS)), ..transfers };
+        let mut stores = Stocked::start(rig, &[], &request)?;
+        let samples = rig.interleave(&[Mqsilo, SQLITE], |contender| stores.write(contender, &request))?;
+        let row = Row::new(format!("durable transaction, {who}, 2 × {SMALL}"), Unit::PerSecond, samples.rate(Mqsilo));
+        outcome.rows.push(row.against(samples.rate(SQLITE)));
     }
     Ok(())
 }

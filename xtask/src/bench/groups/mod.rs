@@ -40,6 +40,8 @@ pub enum Group {
     Latency,
     /// Durable appends by 1 and 64 writers
     Durable,
+    /// Durable transactions by 1 and 64 writers, against SQLite
+    Transactions,
     /// Reading queues, scanning the log, and lookups in a small store
     Read,
     /// Lookups among 20 million keys
@@ -76,6 +78,7 @@ impl Group {
             Self::Steady => steady::measure,
             Self::Latency => latency::measure,
             Self::Durable => durable::measure,
+            Self::Transactions => durable::measure_transactions,
             Self::Read => read::measure,
             Self::Lookup => lookup::measure,
             Self::IndexFiles => lookup::measure_many_files,

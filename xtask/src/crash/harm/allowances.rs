@@ -14,6 +14,7 @@ use super::case::Case;
 use super::damage::Damage;
 use super::subject::Subject;
 use super::units::{Unit, bytes_from};
+use crate::crash::files::reach_of;
 use crate::crash::image::Image;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -34,6 +35,9 @@ pub enum Allowance {
     /// `verify` goes on reporting a flipped or once deleted unit that has no place in the queue that it names. It passes
     /// every check of its own, so a repair must not cover it on a guess.
     LeftWithoutAPlace,
+    /// In a store that has crashed, a part of the log is gone or zeroed that no checkpoint covers. That is just what the
+    /// crash could have done, so the batches and transactions that depend on that part are undone.
+    UndoneAsTorn,
 }
 
 /// Whether the error puts the blame on the stored files, as a refusal must.
@@ -50,6 +54,20 @@ pub fn topic_taken_for_deleted(
     let has_no_queue = damaged.files_in(&format!("store/consumequeue/{topic}")).next().is_none();
     let is_named = verification.warnings.iter().any(|warning| warning.contains(topic) && warning.contains("delet"));
     (has_no_queue && is_named).then_some(topic)
+}
+
+/// Whether the unit may be [`Allowance::UndoneAsTorn`].
+pub fn may_be_undone(unit: &Unit, case: &Case, subject: &Subject, damaged: &Image) -> bool {
+    let Some(needed) = unit.dependence().filter(|_| damaged.0.contains_key(Path::new("store/abort"))) else {
+        return false;
+    };
+    let state = Path::new("store/mqsilo/state");
+    let record = damaged.0.get(state).filter(|&record| Some(record) == subject.image.0.get(state));
+    let checkpointed = record.and_then(|record| reach_of(record.as_ref()?)).unwrap_or(0);
+    let (whole, left) = (Vec::from_iter(subject.image.segments()), Vec::from_iter(damaged.segments()));
+    let is_flipped = |at| case.damage.iter().any(|it| matches!(it, Damage::Flip { offset, .. } if *offset == at));
+    let byte = |segments, at| bytes_from(segments, at).and_then(<[u8]>::first);
+    unit.offset >= checkpointed && needed.into_iter().any(|at| byte(&whole, at) != byte(&left, at) && !is_flipped(at))
 }
 
 /// The queues that may be [`Allowance::Renumbered`].
@@ -106,6 +124,7 @@ impl fmt::Display for Allowance {
             Self::TakenForDeleted => "a topic named as deleted",
             Self::Renumbered => "two units with one offset both kept",
             Self::LeftWithoutAPlace => "a damaged unit still reported after repair",
+            Self::UndoneAsTorn => "a transaction undone with what it needs",
         })
     }
 }

@@ -26,6 +26,8 @@ const OWN_MESSAGES: u64 = 96;
 const OWN_FIRST_TIME: i64 = 1_700_000_000_000;
 /// A flipped bit turns one of these queue ids into another, and `logs1` into `logs3`.
 const OWN_QUEUES: [(&str, u32); 5] = [("orders", 0), ("orders", 1), ("orders", 3), ("logs1", 0), ("logs3", 0)];
+/// Its units hold the moves of groups, and are no messages.
+const POSITIONS_TOPIC: &str = "MQSILO_POSITIONS";
 const REMADE_TOPIC: &str = "logs3";
 
 #[derive(Clone, Copy, Deserialize)]
@@ -66,6 +68,7 @@ pub fn names() -> Result<Vec<String>> {
             names.extend(["closed", "crashed"].map(|end| format!("own-{age}-{crc}-{end}")));
         }
     }
+    names.extend(["crc-closed", "crc-crashed", "nocrc-crashed"].map(|kind| format!("own-transacted-{kind}")));
     names.sort();
     Ok(names)
 }
@@ -79,6 +82,9 @@ impl Subject {
         let subject = match name.split('-').collect::<Vec<_>>()[..] {
             ["own", age @ ("new" | "aged"), crc @ ("crc" | "nocrc"), end @ ("closed" | "crashed")] => {
                 Self::own(age == "aged", crc == "crc", end == "closed")?
+            }
+            ["own", "transacted", crc @ ("crc" | "nocrc"), end @ ("closed" | "crashed")] => {
+                Self::transacted(crc == "crc", end == "closed")?
             }
             ["own", ..] => bail!("there is no subject `{name}`"),
             _ if name == BURIED => Self::fixture(BASIC)?.buried()?,
@@ -144,16 +150,13 @@ impl Subject {
     /// An aged store has been pruned, and has a topic that was deleted and made again. A crashed one is a copy of an open
     /// store, with the last third of its messages behind the checkpoint.
     fn own(is_aged: bool, has_unit_crc: bool, is_closed: bool) -> Result<Self> {
-        let Sizes { segment_bytes, queue_file_entries, index_slots, index_entries } = OWN_SIZES;
-        let options = Options::new().segment_bytes(segment_bytes).queue_file_entries(queue_file_entries);
-        let options = options.index_slots(index_slots).index_entries(index_entries).unit_crc(has_unit_crc);
         let (root, rng, mut deleted_before) = (scratch()?, &mut Rng::with_seed(0), 0);
-        let store = options.background_threads(false).open(root.path().join("store"))?;
+        let store = open_own(root.path(), has_unit_crc)?;
         for number in 0..OWN_MESSAGES {
-            let offset = append_own(&store, number, rng)?;
+            let offset = store.append(Draft::new(number, rng).message())?.physical_offset().get();
             if is_aged && number == OWN_MESSAGES / 2 {
                 store.delete_topic(REMADE_TOPIC)?;
-                store.prune(&Retention::new().keep_bytes(segment_bytes * 3 / 2))?;
+                store.prune(&Retention::new().keep_bytes(OWN_SIZES.segment_bytes * 3 / 2))?;
                 deleted_before = offset + 1;
             }
             if number == OWN_MESSAGES * 2 / 3 {
@@ -161,31 +164,73 @@ impl Subject {
                 store.checkpoint()?;
             }
         }
-        store.sync()?;
-        let while_open = Image::read(root.path())?;
-        store.close()?;
-        let image = if is_closed { Image::read(root.path())? } else { while_open };
-        let mut subject = Self::new(image, OWN_SIZES, has_unit_crc)?;
+        let mut subject = Self::new(end_own(store, root.path(), is_closed)?, OWN_SIZES, has_unit_crc)?;
         let is_deleted = |unit: &mut Unit| unit.topic == REMADE_TOPIC && unit.offset < deleted_before;
         subject.deleted = subject.log.units.extract_if(.., is_deleted).collect();
         Ok(subject)
     }
+
+    /// Like a new one, but written in batches and transactions of three, some of which move a group.
+    fn transacted(has_unit_crc: bool, is_closed: bool) -> Result<Self> {
+        let (root, rng) = (scratch()?, &mut Rng::with_seed(0));
+        let store = open_own(root.path(), has_unit_crc)?;
+        for round in 0..OWN_MESSAGES / 3 {
+            let drafts = [0, 1, 2].map(|member| Draft::new(3 * round + member, rng));
+            let messages = drafts.each_ref().map(Draft::message);
+            let transaction = store.transaction().append_all(messages.clone());
+            match round % 3 {
+                0 => store.append_batch(&messages)?,
+                1 => transaction.commit()?,
+                _ => transaction.advance_to(&store.group("billing")?, "orders", 0, round / 3).commit_durable()?,
+            };
+            if round == OWN_MESSAGES * 2 / 9 {
+                store.checkpoint()?;
+            }
+        }
+        let mut subject = Self::new(end_own(store, root.path(), is_closed)?, OWN_SIZES, has_unit_crc)?;
+        subject.log.units.retain(|unit| unit.topic != POSITIONS_TOPIC);
+        Ok(subject)
+    }
 }
 
-/// Returns the message's physical offset.
-fn append_own(store: &Store, number: u64, rng: &mut Rng) -> Result<u64> {
-    let (topic, queue_id) = match number {
-        // Queues of one message: one far back in the log, and one that begins behind the checkpoint.
-        5 => ("once", 0),
-        _ if number == OWN_MESSAGES - 5 => ("orders", 2),
-        _ if rng.bool() => OWN_QUEUES[0],
-        _ => OWN_QUEUES[rng.usize(1..OWN_QUEUES.len())],
-    };
-    let (body, own_key) = ("x".repeat(rng.usize(..60)), format!("key-{number}"));
-    let time = Timestamp::from_millis(OWN_FIRST_TIME + 400 * number as i64);
-    let mut message = Message::new(topic, &body).queue(queue_id).born_at(time).stored_at(time);
-    if rng.u8(..8) > 0 {
-        message = message.key(&own_key).key(["red", "green", "blue"][rng.usize(..3)]).tag("paid");
+fn open_own(root: &Path, has_unit_crc: bool) -> Result<Store> {
+    let Sizes { segment_bytes, queue_file_entries, index_slots, index_entries } = OWN_SIZES;
+    let options = Options::new().segment_bytes(segment_bytes).queue_file_entries(queue_file_entries);
+    let options = options.index_slots(index_slots).index_entries(index_entries).unit_crc(has_unit_crc);
+    Ok(options.background_threads(false).open(root.join("store"))?)
+}
+
+fn end_own(store: Store, root: &Path, is_closed: bool) -> Result<Image> {
+    store.sync()?;
+    let while_open = Image::read(root)?;
+    store.close()?;
+    Ok(if is_closed { Image::read(root)? } else { while_open })
+}
+
+struct Draft {
+    queue: (&'static str, u32),
+    body: String,
+    keys: Option<(String, &'static str)>,
+    time: Timestamp,
+}
+
+impl Draft {
+    fn new(number: u64, rng: &mut Rng) -> Self {
+        let queue = match number {
+            // Queues of one message: one far back in the log, and one that begins behind the checkpoint.
+            5 => ("once", 0),
+            _ if number == OWN_MESSAGES - 5 => ("orders", 2),
+            _ if rng.bool() => OWN_QUEUES[0],
+            _ => OWN_QUEUES[rng.usize(1..OWN_QUEUES.len())],
+        };
+        let body = "x".repeat(rng.usize(..60));
+        let keys = (rng.u8(..8) > 0).then(|| (format!("key-{number}"), ["red", "green", "blue"][rng.usize(..3)]));
+        Self { queue, body, keys, time: Timestamp::from_millis(OWN_FIRST_TIME + 400 * number as i64) }
     }
-    Ok(store.append(message)?.physical_offset().get())
+
+    fn message(&self) -> Message<'_> {
+        let message =
+            Message::new(self.queue.0, &self.body).queue(self.queue.1).born_at(self.time).stored_at(self.time);
+        self.keys.iter().fold(message, |message, (own, colour)| message.key(own).key(colour).tag("paid"))
+    }
 }

@@ -65,6 +65,9 @@ pub fn run(case: &Case, subject: &Subject, root: &Path) -> Result<Outcome> {
         moment: "before any step".to_owned(),
         outcome: Outcome::default(),
     };
+    if trial.intact.extract_if(.., |unit| allowances::may_be_undone(unit, case, subject, &damaged)).count() > 0 {
+        trial.outcome.allowances.insert(Allowance::UndoneAsTorn);
+    }
     let verification = trial.verify();
     if let Some(topic) = verification.as_ref().and_then(|it| allowances::topic_taken_for_deleted(subject, &damaged, it))
     {

@@ -106,6 +106,16 @@ impl Unit {
         positions.map(|at| self.offset + at as u64)
     }
 
+    /// The part of the log that the unit's batch or transaction depends on, if it has one.
+    pub fn dependence(&self) -> Option<Range<u64>> {
+        let [b'#', digits @ .., 2] = self.bytes[self.topic_at + self.topic.len() + 2..].first_chunk::<17>()? else {
+            return None;
+        };
+        let number = |at: usize| digits[at..at + 5].iter().fold(0, |sum, digit| sum << 6 | u64::from(digit - b'0'));
+        let start = self.offset - number(5);
+        Some(start - number(0)..start + number(10))
+    }
+
     /// Whether the log holds this unit, byte for byte and in its place.
     pub fn is_in(&self, segments: &[(u64, &[u8])]) -> bool {
         bytes_from(segments, self.offset).is_some_and(|bytes| bytes.starts_with(&self.bytes))

@@ -1,6 +1,6 @@
 //! The model: every unit ever appended, in a list.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use mqsilo::{Message, PhysicalOffset, Receipt, Timestamp};
 
@@ -9,13 +9,15 @@ pub const ROLLED_BACK: i32 = 0xC;
 const FILLER_BYTES: u64 = 8;
 
 /// A message that is yet to be appended.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Draft {
     pub topic: &'static str,
     pub queue: u32,
     pub body: Vec<u8>,
     pub keys: Vec<&'static str>,
     pub uniq_key: Option<&'static str>,
+    /// Whether `uniq_key` is a dedup id.
+    pub is_idempotent: bool,
     pub tag: Option<&'static str>,
     pub sys_flag: i32,
     pub stored_at: Option<Timestamp>,
@@ -26,8 +28,13 @@ impl Draft {
         let mut message = Message::new(self.topic, &self.body).queue(self.queue).sys_flag(self.sys_flag);
         message = self.keys.iter().fold(message, |message, key| message.key(key));
         message = self.uniq_key.iter().fold(message, |message, key| message.property("UNIQ_KEY", key));
+        message = self.dedup_id().iter().fold(message, |message, id| message.dedup_id(id));
         message = self.tag.iter().fold(message, |message, tag| message.tag(tag));
         self.stored_at.iter().fold(message, |message, &time| message.stored_at(time))
+    }
+
+    pub fn dedup_id(&self) -> Option<&'static str> {
+        self.uniq_key.filter(|_| self.is_idempotent)
     }
 
     pub fn is_queued(&self) -> bool {
@@ -59,13 +66,15 @@ pub struct Model {
     pub ends: BTreeMap<(&'static str, u32), u64>,
     /// By topic, group and queue.
     pub positions: BTreeMap<(&'static str, &'static str, u32), u64>,
+    /// By topic and group.
+    pub subscriptions: BTreeSet<(&'static str, &'static str)>,
 }
 
 impl Model {
-    /// Takes in one append or one batch, and checks its receipts.
-    pub fn add(&mut self, drafts: Vec<Draft>, receipts: &[Receipt]) {
+    /// Takes in one append or one batch, and checks its receipts. The store's own unit follows them, if it has a size.
+    pub fn add(&mut self, drafts: Vec<Draft>, receipts: &[Receipt], own_size: u64) {
         assert_eq!(drafts.len(), receipts.len());
-        let size: u64 = receipts.iter().map(|receipt| u64::from(receipt.size())).sum();
+        let size = receipts.iter().map(|receipt| u64::from(receipt.size())).sum::<u64>() + own_size;
         if self.log_end % self.segment_bytes + size + FILLER_BYTES > self.segment_bytes {
             self.log_end = self.log_end.next_multiple_of(self.segment_bytes);
         }
@@ -80,6 +89,27 @@ impl Model {
             (self.log_end, self.latest) = (self.log_end + u64::from(receipt.size()), self.latest.max(time));
             self.records.push(Record { draft, offset, queue_offset, time, is_deleted: false });
         }
+        if own_size > 0 {
+            let (draft, offset) = (Draft::default(), PhysicalOffset::new(self.log_end));
+            self.records.push(Record { draft, offset, queue_offset: 0, time: self.latest, is_deleted: true });
+            self.log_end += own_size;
+        }
+    }
+
+    /// The stored message that `draft` repeats.
+    pub fn first_of(&self, draft: &Draft, window_millis: i64) -> Option<&Record> {
+        let (id, since) = (draft.dedup_id()?, draft.stored_at.map_or(0, |time| time.as_millis() - window_millis));
+        let has_id = |own: &Draft| own.topic == draft.topic && own.has_key(id) && own.uniq_key == Some(id);
+        self.live().rfind(|record| has_id(&record.draft) && record.time.as_millis() >= since)
+    }
+
+    pub fn newest_with(&self, topic: &str, key: &str) -> Option<PhysicalOffset> {
+        self.live().rfind(|record| record.draft.topic == topic && record.draft.has_key(key)).map(|record| record.offset)
+    }
+
+    pub fn set_position(&mut self, topic: &'static str, group: &'static str, queue: u32, next: u64) {
+        self.subscriptions.insert((topic, group));
+        self.positions.insert((topic, group, queue), next);
     }
 
     /// Says whether there was such a topic.
@@ -89,11 +119,18 @@ impl Model {
             self.records.iter_mut().for_each(|record| record.is_deleted |= record.draft.topic == topic);
             self.ends.retain(|&(own, _), _| own != topic);
             self.positions.retain(|&(own, ..), _| own != topic);
+            self.subscriptions.retain(|&(own, _)| own != topic);
         }
         exists
     }
 
     pub fn expire(&mut self, log_start: u64) {
+        let dropped = self.records.iter().take_while(|record| record.offset.get() < log_start);
+        for Record { draft, queue_offset, .. } in dropped.filter(|it| !it.is_deleted && it.draft.is_queued()) {
+            for &(topic, group) in self.subscriptions.iter().filter(|(topic, _)| *topic == draft.topic) {
+                self.positions.entry((topic, group, draft.queue)).or_insert(*queue_offset);
+            }
+        }
         self.log_start = log_start;
         self.records.retain(|record| record.offset.get() >= log_start);
     }
@@ -134,8 +171,8 @@ impl Model {
 
     /// Where the log starts after pruning by these limits.
     pub fn start_after(&self, keep_bytes: Option<u64>, cutoff: Option<Timestamp>, drop_unread: bool) -> u64 {
-        let oldest_unread = |&(topic, group, _): &_| self.unread(topic, group).next().map(|record| record.offset.get());
-        let held_from = self.positions.keys().filter_map(oldest_unread).min().filter(|_| !drop_unread);
+        let oldest_unread = |&(topic, group): &_| self.unread(topic, group).next().map(|record| record.offset.get());
+        let held_from = self.subscriptions.iter().filter_map(oldest_unread).min().filter(|_| !drop_unread);
         let mut start = self.log_start;
         loop {
             let next = start + self.segment_bytes;

@@ -45,7 +45,13 @@ pub fn ask_at_random(store: &Store, model: &Model, rng: &mut Rng) {
     let is_in_time = |record: &&Record| (since..=until).contains(&record.time);
 
     let having_key = model.live().rev().filter(|record| record.draft.topic == topic && record.draft.has_key(key));
-    assert_same(store.find(topic, key).since(since).at(until), having_key.filter(is_in_time));
+    let (having_key, find) =
+        (Vec::from_iter(having_key.filter(is_in_time)), || store.find(topic, key).since(since).at(until));
+    assert_same(find(), having_key.iter().copied());
+    assert_same(find().oldest_first(), having_key.iter().copied().rev());
+    let after = rng.choice(&model.records).map_or(PhysicalOffset::ZERO, |record| record.offset);
+    assert_same(find().after(after), having_key.iter().copied().filter(|record| record.offset < after));
+    assert_same(find().after(after).oldest_first(), having_key.iter().copied().rev().filter(|it| it.offset > after));
 
     let tags: Vec<_> = TAGS.into_iter().filter(|_| rng.u8(..3) == 0).collect();
     let has_tag = |record: &&Record| tags.is_empty() || record.draft.tag.is_some_and(|tag| tags.contains(&tag));
@@ -80,6 +86,7 @@ pub fn ask_everything(store: &Store, model: &Model) {
     let expected = model.ends.iter().map(|(&(topic, queue), &end)| (topic, queue, model.start(topic, queue), end));
     assert_eq!(ranges.collect::<Vec<_>>(), expected.collect::<Vec<_>>());
 
+    let rows = store.stats().unwrap().groups;
     for topic in TOPICS {
         assert_eq!(store.topics().iter().any(|own| own == topic), model.queues_of(topic).next().is_some());
         assert_same(store.read_topic(topic), model.queued(topic, None));
@@ -91,6 +98,9 @@ pub fn ask_everything(store: &Store, model: &Model) {
         for name in GROUPS {
             let group = store.group(name).unwrap();
             assert_eq!(group.lag(topic).unwrap(), model.unread(topic, name).count() as u64);
+            let lag: u64 = rows.iter().filter(|row| row.topic == topic && row.group == name).map(|row| row.lag).sum();
+            let is_subscribed = model.subscriptions.contains(&(topic, name));
+            assert_eq!(lag, if is_subscribed { group.lag(topic).unwrap() } else { 0 }, "{name} in {topic}");
             for queue in QUEUES {
                 let expected = model.positions.get(&(topic, name, queue)).copied().map(QueueOffset::new);
                 assert_eq!(group.position(topic, queue), expected, "{name} in queue {queue} of {topic}");

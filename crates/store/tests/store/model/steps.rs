@@ -1,10 +1,12 @@
 //! The operations that change a store, each applied to the model as well.
 
+mod transactions;
+
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
 use fastrand::Rng;
-use mqsilo::{ErrorKind, Message, Options, Reader, ResetTo, Retention, Store, Timestamp};
+use mqsilo::{ErrorKind, Message, Options, Reader, ResetTo, Retention, Store, Timestamp, WhenFull};
 
 use super::expected::{Draft, Model, PREPARED, ROLLED_BACK};
 use super::questions::{self, GROUPS, KEYS, QUEUES, TAGS, TOPICS, assert_same, pick, some_time};
@@ -12,15 +14,20 @@ use crate::files;
 use crate::scratch::Scratch;
 
 const MAX_BODY_BYTES: usize = 200;
+const BUDGET: u64 = 1 << 20;
+const WINDOW_MILLIS: i64 = 20_000;
 /// Given times start well before any real clock's.
 const FIRST_MILLIS: i64 = 1_600_000_000_000;
 
 type Operation = fn(&mut Run);
 
 /// Each operation with its name and its weight.
-const OPERATIONS: [(&str, u32, Operation); 14] = [
+const OPERATIONS: [(&str, u32, Operation); 17] = [
     ("append", 40, Run::append),
     ("batch", 12, Run::append_batch),
+    ("repeat", 8, Run::append_with_ids),
+    ("transact", 16, Run::transact),
+    ("subscribe", 1, Run::subscribe),
     ("refuse", 3, Run::refuse),
     ("ask", 20, Run::ask),
     ("tail", 5, Run::tail),
@@ -53,18 +60,41 @@ pub struct Run {
     rng: Rng,
     clock: Clock,
     millis: i64,
+    has_budget: bool,
+    has_unit_crc: bool,
 }
 
 impl Run {
     pub fn new(seed: u64) -> Self {
         let (mut rng, scratch) = (Rng::with_seed(seed), Scratch::new());
         let model = Model { segment_bytes: pick(&mut rng, &[2048, 3001, 4096]), ..Model::default() };
-        let options = Options::new().sync_interval(None).max_body_bytes(MAX_BODY_BYTES).unit_crc(rng.u8(..4) > 0);
-        let options = options.background_threads(rng.bool());
-        let sized = options.clone().segment_bytes(model.segment_bytes).queue_file_entries(rng.u32(1..30));
-        let store = sized.index_slots(rng.u32(1..9)).index_entries(rng.u32(2..60)).open(scratch.path()).unwrap();
+        let (has_unit_crc, has_budget) = (rng.u8(..4) > 0, rng.u8(..3) == 0);
         let clock = pick(&mut rng, &[Clock::Real, Clock::Rising, Clock::Rising, Clock::Erratic]);
-        Self { store: Some(store), tails: BTreeMap::new(), scratch, options, model, rng, clock, millis: FIRST_MILLIS }
+        let mut options = Options::new().sync_interval(None).max_body_bytes(MAX_BODY_BYTES).unit_crc(has_unit_crc);
+        options = options.background_threads(rng.bool());
+        if !matches!(clock, Clock::Real) {
+            options = options.dedup_window(Duration::from_millis(WINDOW_MILLIS as u64));
+        }
+        // With smaller files, those of one segment would not fit in the budget, and with larger ones it would never fill.
+        let (queue_file_entries, index_entries) = if has_budget { (1..3, 5..8) } else { (1..30, 2..60) };
+        if has_budget {
+            options = options.disk_budget(BUDGET, WhenFull::DropOldest);
+        }
+        let sized = options.clone().segment_bytes(model.segment_bytes).queue_file_entries(rng.u32(queue_file_entries));
+        let store = sized.index_slots(rng.u32(1..9)).index_entries(rng.u32(index_entries)).open(scratch.path());
+        let (tails, millis) = (BTreeMap::new(), FIRST_MILLIS);
+        Self {
+            store: Some(store.unwrap()),
+            tails,
+            scratch,
+            options,
+            model,
+            rng,
+            clock,
+            millis,
+            has_budget,
+            has_unit_crc,
+        }
     }
 
     pub fn step(&mut self, history: &mut Vec<&'static str>) {
@@ -83,6 +113,14 @@ impl Run {
         self.store.as_ref().unwrap()
     }
 
+    /// Comes after each write, which may have dropped segments before it looked at the store.
+    fn follow_budget(&mut self) {
+        if self.has_budget {
+            self.model.expire(self.store().log_range().start.get());
+            assert!(files::size(&self.scratch.path()) <= BUDGET);
+        }
+    }
+
     fn draft(&mut self) -> Draft {
         let rng = &mut self.rng;
         self.millis += match self.clock {
@@ -96,6 +134,7 @@ impl Run {
             body: (0..rng.usize(..=MAX_BODY_BYTES)).map(|_| rng.u8(..)).collect(),
             keys: (0..rng.u8(..4)).map(|_| pick(rng, &KEYS)).collect(),
             uniq_key: rng.choice(KEYS).filter(|_| rng.u8(..5) == 0),
+            is_idempotent: false,
             tag: rng.choice(TAGS).filter(|_| rng.u8(..4) > 0),
             sys_flag: if rng.u8(..15) == 0 { pick(rng, &[PREPARED, ROLLED_BACK]) } else { 0 },
             stored_at: (!matches!(self.clock, Clock::Real)).then_some(Timestamp::from_millis(self.millis)),
@@ -106,13 +145,15 @@ impl Run {
         let (draft, is_durable) = (self.draft(), self.rng.u8(..5) == 0);
         let append = if is_durable { Store::append_durable } else { Store::append };
         let receipt = append(self.store(), draft.message()).unwrap();
-        self.model.add(vec![draft], &[receipt]);
+        self.follow_budget();
+        self.model.add(vec![draft], &[receipt], 0);
     }
 
     fn append_batch(&mut self) {
         let drafts: Vec<_> = (0..self.rng.u8(..6)).map(|_| self.draft()).collect();
         let receipts = self.store().append_batch(&drafts.iter().map(Draft::message).collect::<Vec<_>>()).unwrap();
-        self.model.add(drafts, &receipts);
+        self.follow_budget();
+        self.model.add(drafts, &receipts, 0);
     }
 
     fn refuse(&mut self) {
@@ -156,6 +197,13 @@ impl Run {
         let position = |queue| next_in(queue).map_or(model.end(topic, queue), |record| record.queue_offset);
         let positions: Vec<_> = model.queues_of(topic).map(|queue| ((topic, name, queue), position(queue))).collect();
         self.model.positions.extend(positions);
+        self.model.subscriptions.insert((topic, name));
+    }
+
+    fn subscribe(&mut self) {
+        let (topic, name) = (pick(&mut self.rng, &TOPICS), pick(&mut self.rng, &GROUPS));
+        self.store().group(name).unwrap().subscribe(topic).unwrap();
+        self.model.subscriptions.insert((topic, name));
     }
 
     fn reset(&mut self) {
@@ -175,7 +223,7 @@ impl Run {
                 ResetTo::Time(time) => model.offset_at(topic, queue, time),
                 _ => offset,
             };
-            model.positions.insert((topic, name, queue), position);
+            model.set_position(topic, name, queue, position);
         }
     }
 
@@ -183,6 +231,7 @@ impl Run {
         let name = pick(&mut self.rng, &GROUPS);
         self.store().group(name).unwrap().remove().unwrap();
         self.model.positions.retain(|&(_, group, _), _| group != name);
+        self.model.subscriptions.retain(|&(_, group)| group != name);
     }
 
     fn prune(&mut self) {
@@ -234,6 +283,7 @@ impl Run {
         assert_eq!((recovery.crashed, recovery.cut_bytes), (crashed, 0));
         assert!(recovery.warnings.is_empty() && recovery.damaged.is_empty(), "{recovery:?}");
         assert!(crashed || recovery.replayed_units == 0, "{recovery:?}");
+        self.follow_budget();
         self.check_everything();
     }
 }

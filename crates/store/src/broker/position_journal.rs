@@ -9,9 +9,9 @@ use foldhash::fast::FixedState;
 use segment::{DataFile, fs};
 use serde::{Deserialize, Serialize};
 
+use super::config::MAX_FILE_BYTES;
+use super::offset_file::{LOG_OFFSET, OffsetFile};
 use crate::Result;
-use crate::broker::config::MAX_FILE_BYTES;
-use crate::broker::offset_file::OffsetFile;
 use crate::disk::paths::Paths;
 
 /// A file that fits one sector is as quick to write as a line.
@@ -32,11 +32,17 @@ impl Steps {
         }
     }
 
+    pub(crate) fn set_log_offset(&mut self, offset: u64) {
+        self.add(LOG_OFFSET, 0, (None, offset.cast_signed()));
+    }
+
     /// A position that is not where its step starts was saved later, by us or by a broker, and stays.
     fn apply_to(self, file: &mut OffsetFile) {
         for (key, queues) in self.0 {
             for (queue_id, (from, to)) in queues {
-                if file.table.get(&key).and_then(|stored| stored.get(&queue_id)) == from.as_ref() {
+                if key == LOG_OFFSET {
+                    file.set_log_offset(file.log_offset().max(to.cast_unsigned()));
+                } else if file.table.get(&key).and_then(|stored| stored.get(&queue_id)) == from.as_ref() {
                     file.table.entry(key.clone()).or_default().insert(queue_id, to);
                 }
             }

@@ -1,0 +1,41 @@
+//! The groups' positions as the disk has them, in their file and its journal.
+
+use super::config::{self, POSITIONS};
+use super::offset_file::OffsetFile;
+use super::position_journal::StoredJournal;
+use crate::disk::paths::Paths;
+use crate::{Error, ErrorKind, Result};
+
+#[derive(Debug)]
+pub(crate) struct StoredPositions {
+    /// An error if the file makes no sense.
+    pub(crate) file: Result<OffsetFile>,
+    pub(crate) has_journal: bool,
+    pub(crate) warnings: Vec<String>,
+}
+
+impl StoredPositions {
+    pub(crate) fn read(paths: &Paths) -> Result<Self> {
+        let journal = StoredJournal::read(paths)?;
+        let loaded = config::load(&paths.config(), POSITIONS)?;
+        let mut file = loaded.content.map(Option::unwrap_or_default);
+        let mut warnings = Vec::from_iter(loaded.backup.map(|backup| {
+            format!("{}: it is missing or damaged, so {} is used", paths.positions().display(), backup.display())
+        }));
+        match &mut file {
+            Ok(file) => warnings.extend(journal.as_ref().and_then(|journal| journal.apply_to(file, paths))),
+            Err(error) => warnings.push(unusable(error)),
+        }
+        Ok(Self { file, has_journal: journal.is_some(), warnings })
+    }
+
+    /// The end of the last transaction that they take in.
+    pub(crate) fn log_offset(&self) -> u64 {
+        self.file.as_ref().map_or(0, OffsetFile::log_offset)
+    }
+}
+
+fn unusable(error: &Error) -> String {
+    let until = if error.kind() == ErrorKind::Damaged { " until the store is repaired" } else { "" };
+    format!("{error}; consumer groups cannot be used{until}")
+}

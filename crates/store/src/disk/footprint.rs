@@ -1,0 +1,82 @@
+//! How much of a disk budget each of a store's files takes.
+
+use std::path::Path;
+
+use consumequeue::ENTRY_LEN;
+use segment::fs;
+
+use super::paths::Paths;
+use super::state_file::Sizes;
+use crate::Result;
+
+const BLOCK_BYTES: u64 = 4096;
+/// For a store's small files, and for the blocks in which a file system keeps track of the large ones.
+const SPARE_BYTES: u64 = 128 << 10;
+/// A record of queues or positions is written anew beside the old one, and may have grown or have a journal.
+const COPIES_OF_A_RECORD: u64 = 3;
+/// Below the store's directory. It bounds a walk through links that lead in a circle.
+const MAX_DEPTH: u32 = 8;
+
+/// The most that one more of each takes.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Footprint {
+    pub(crate) segment: u64,
+    pub(crate) queue_file: u64,
+    /// With its filter.
+    pub(crate) index_file: u64,
+    filter: u64,
+}
+
+impl Footprint {
+    /// Without its files: two directories, and its rows in the records.
+    pub(crate) const QUEUE: u64 = 3 * BLOCK_BYTES;
+
+    pub(crate) fn of(sizes: Sizes) -> Self {
+        let filter = in_blocks(sizes.index.filter_bytes());
+        Self {
+            segment: in_blocks(sizes.segment_bytes),
+            queue_file: in_blocks(u64::from(sizes.queue_file_entries) * ENTRY_LEN as u64),
+            index_file: in_blocks(sizes.index.file_bytes()) + filter,
+            filter,
+        }
+    }
+
+    /// What is kept free for the files that are made ahead of their use, or in the background.
+    fn reserve(self) -> u64 {
+        self.segment + self.index_file + 2 * self.queue_file + SPARE_BYTES
+    }
+
+    /// The smallest budget in which a store can go on for ever: a new file of each kind comes before the old one goes,
+    /// and a segment is kept for transactions that move groups.
+    pub(crate) fn least_budget(self) -> u64 {
+        self.reserve() + 2 * (self.segment + self.index_file + self.queue_file) + self.segment + SPARE_BYTES
+    }
+
+    /// A queue keeps its last file for ever, so the queues together may take only half of what a budget has to spare.
+    pub(crate) fn most_queues(self, budget: u64) -> u64 {
+        budget.saturating_sub(self.least_budget()) / 2 / (Self::QUEUE + 2 * self.queue_file)
+    }
+
+    /// The most that the directory can come to without an append that needs a new file.
+    pub(crate) fn measure(self, paths: &Paths) -> Result<u64> {
+        let mut bytes = self.reserve() + self.filter * fs::list(&paths.index())?.len() as u64;
+        bytes += size_of_tree(&paths.root, &[&paths.own(), &paths.config()], MAX_DEPTH)?;
+        bytes += size_of_tree(&paths.saved(), &[], MAX_DEPTH)?;
+        let records = size_of_tree(&paths.own(), &[&paths.staging(), &paths.filters(), &paths.saved()], MAX_DEPTH)?
+            + size_of_tree(&paths.config(), &[], MAX_DEPTH)?;
+        Ok(bytes + COPIES_OF_A_RECORD * records)
+    }
+}
+
+fn size_of_tree(dir: &Path, left_out: &[&Path], depth: u32) -> Result<u64> {
+    let mut bytes = fs::metadata(dir)?.map_or(0, |dir| in_blocks(dir.len()));
+    for entry in fs::list(dir)?.iter().filter(|entry| !left_out.contains(&&*entry.path)) {
+        let is_entered = entry.is_dir && depth > 0 && !entry.path.ends_with("lost+found");
+        bytes += if is_entered { size_of_tree(&entry.path, left_out, depth - 1)? } else { in_blocks(entry.len) };
+    }
+    Ok(bytes)
+}
+
+fn in_blocks(bytes: u64) -> u64 {
+    bytes.next_multiple_of(BLOCK_BYTES)
+}

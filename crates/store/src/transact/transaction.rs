@@ -1,0 +1,140 @@
+//! The builder of a transaction.
+
+use std::sync::Arc;
+
+use super::committer::{Committer, Request};
+use super::condition::Condition;
+use crate::read::group::Move;
+use crate::write::batch::Grouping;
+use crate::write::syncer::Syncer;
+use crate::write::writer::Contention;
+use crate::{Error, ErrorKind, Group, Message, PhysicalOffset, QueueOffset, Reader, Receipt, ResetTo, Result};
+
+/// Messages for any topics and moves of groups, which take effect all or not at all, if its conditions hold.
+///
+/// That is so for every reader, and after any crash. A transaction survives a power cut only together with all that was
+/// appended before it, so it never outlasts what it was based on. Nothing happens, and no lock is held, until the commit.
+///
+/// ```
+/// use mqsilo::Message;
+///
+/// # let dir = tempfile::tempdir()?;
+/// # let store = mqsilo::Store::open(dir.path())?;
+/// # store.append(Message::new("orders", "42.00 EUR"))?;
+/// let billing = store.group("billing")?;
+/// let mut orders = billing.read_topic("orders");
+/// while let Some(order) = orders.next().transpose()? {
+///     store.transaction().append(Message::new("invoices", order.body())).advance(&billing, &orders).commit()?;
+/// }
+/// assert_eq!((billing.lag("orders")?, store.read_topic("invoices").count()), (0, 1));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Debug)]
+#[must_use = "a transaction does nothing until it is committed"]
+pub struct Transaction<'a> {
+    /// Or the first error, which the commit returns.
+    committer: Result<&'a Committer>,
+    messages: Vec<Message<'a>>,
+    conditions: Vec<Condition<'a>>,
+    moves: Vec<Move>,
+}
+
+impl<'a> Transaction<'a> {
+    pub(crate) fn new(committer: Result<&'a Committer>) -> Self {
+        Self { committer, messages: Vec::new(), conditions: Vec::new(), moves: Vec::new() }
+    }
+
+    /// Adds a message.
+    ///
+    /// If some messages have [dedup ids](Message::dedup_id) and all of those are repeats, so is the transaction: none of
+    /// its messages is stored, its conditions are not checked, and it gets the first one's receipts.
+    pub fn append(mut self, message: Message<'a>) -> Self {
+        self.messages.push(message);
+        self
+    }
+
+    /// Adds messages.
+    pub fn append_all(mut self, messages: impl IntoIterator<Item = Message<'a>>) -> Self {
+        self.messages.extend(messages);
+        self
+    }
+
+    /// Expects the newest message of `topic` with this key to be the one at `offset`, or with `None` that there is none.
+    pub fn if_newest(mut self, topic: &'a str, key: &'a str, offset: impl Into<Option<PhysicalOffset>>) -> Self {
+        self.conditions.push(Condition::Newest { topic, key, expected: offset.into() });
+        self
+    }
+
+    /// Expects that the next message of a queue gets this offset, which is 0 for a new queue.
+    pub fn if_next_offset(mut self, topic: &'a str, queue_id: u32, next: impl Into<QueueOffset>) -> Self {
+        self.conditions.push(Condition::NextOffset { topic, queue_id, expected: next.into() });
+        self
+    }
+
+    /// Moves `group` past all that `reader` has yielded or passed over by now. It is a conflict if the group is further on.
+    pub fn advance(self, group: &Group, reader: &Reader) -> Self {
+        self.with_move(group, group.move_past(reader))
+    }
+
+    /// Makes `next` the offset that `group` reads next in one queue. It is a conflict if the group is further on.
+    pub fn advance_to(self, group: &Group, topic: &str, queue_id: u32, next: impl Into<QueueOffset>) -> Self {
+        self.with_move(group, group.move_to(topic, Some(queue_id), ResetTo::Offset(next.into())))
+    }
+
+    fn with_move(mut self, group: &Group, wanted: Result<Move>) -> Self {
+        self.committer = self.committer.and_then(|committer| {
+            if !group.is_of(&committer.source) {
+                return Err(Error::new(ErrorKind::InvalidInput, "the group belongs to another store"));
+            }
+            self.moves.push(wanted?);
+            Ok(committer)
+        });
+        self
+    }
+
+    /// Commits, and returns a receipt for each message. The transaction then survives the process being killed.
+    ///
+    /// # Errors
+    /// [`Conflict`](ErrorKind::Conflict) if a condition does not hold, or [`Damaged`](ErrorKind::Damaged) if a key's
+    /// newest message may be damaged. Otherwise as for [`Store::append_batch`](crate::Store::append_batch) and
+    /// [`Group::commit_offset_later`]. Nothing has changed then.
+    pub fn commit(self) -> Result<Vec<Receipt>> {
+        self.commit_with(Contention::Nap).map(|(receipts, ..)| receipts)
+    }
+
+    /// Commits, and returns once the transaction survives a power cut. Those that wait at the same time share one sync.
+    ///
+    /// # Errors
+    /// As for [`commit`](Self::commit) and [`Store::sync`](crate::Store::sync). If the sync fails, the transaction may or
+    /// may not be kept.
+    pub fn commit_durable(self) -> Result<Vec<Receipt>> {
+        let (receipts, syncer, end) = self.commit_with(Contention::Queue)?;
+        syncer.sync_to(end).map(|()| receipts)
+    }
+
+    /// Commits at once, and resolves when the transaction survives a power cut, as
+    /// [`Store::append_durable_async`](crate::Store::append_durable_async) does.
+    ///
+    /// # Errors
+    /// As for [`commit_durable`](Self::commit_durable).
+    pub fn commit_durable_async(self) -> impl Future<Output = Result<Vec<Receipt>>> + Send + use<> {
+        let committed = self.commit_with(Contention::Queue);
+        let committed = committed.map(|(receipts, syncer, end)| (receipts, syncer.clone().synced_to(end)));
+        async move {
+            let (receipts, synced) = committed?;
+            synced.await.map(|()| receipts)
+        }
+    }
+
+    /// With how far the log must be synced. A transaction that wrote nothing may rest on any earlier one.
+    fn commit_with(self, contention: Contention) -> Result<(Vec<Receipt>, &'a Arc<Syncer>, PhysicalOffset)> {
+        let Self { committer, messages, conditions, moves } = &self;
+        let committer = committer.clone()?;
+        let grouping = Grouping::Transaction;
+        let receipts = committer.commit(Request { messages, conditions, moves, grouping, contention })?;
+        let written = receipts.iter().rfind(|receipt| !receipt.is_duplicate());
+        // A sync ends between two appends, so one that covers any part of the transaction covers it all.
+        let end = written.map_or_else(|| committer.source.current.view().log.end(), Receipt::end);
+        Ok((receipts, &committer.source.syncer, end))
+    }
+}

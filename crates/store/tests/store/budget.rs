@@ -1,0 +1,138 @@
+//! The disk budget, and file sizes that fit a limit.
+
+use std::time::Duration;
+
+use futures_executor::block_on;
+use mqsilo::{Error, ErrorKind, Message, Options, Retention, Store, WhenFull};
+
+use crate::files;
+use crate::scratch::{PATIENCE, Scratch};
+
+const MIB: u64 = 1 << 20;
+const BUDGET: u64 = 2 * MIB;
+
+fn open(scratch: &Scratch, when_full: WhenFull) -> Store {
+    Options::new().disk_budget(BUDGET, when_full).open(scratch.path()).unwrap()
+}
+
+/// Appends so many times the budget, with files of every kind, and stops at an error.
+fn append(store: &Store, budgets: u64) -> Option<Error> {
+    (0..budgets * BUDGET / 1000).find_map(|number| {
+        let key = number.to_string();
+        let message = (0..4).fold(Message::new("t", &[1; 850]).queue(number as u32 % 5), |it, _| it.key(&key));
+        let error = store.append(message).err();
+        if number % 20 == 0 {
+            let size = files::size(store.path());
+            assert!(size <= BUDGET, "{size} bytes");
+        }
+        error
+    })
+}
+
+#[test]
+fn dropping_the_oldest_keeps_the_directory_within_the_budget_and_the_log_near_it() {
+    let scratch = Scratch::new();
+    let store = open(&scratch, WhenFull::DropOldest);
+    store.group("idle").unwrap().subscribe("t").unwrap();
+    assert!(append(&store, 4).is_none());
+    let log = store.log_range();
+    assert!(log.end.get() - log.start.get() > BUDGET / 3, "{log:?}");
+    assert_eq!(store.group("idle").unwrap().read_topic("t").next().unwrap().unwrap_err().kind(), ErrorKind::Expired);
+}
+
+#[test]
+fn refusing_drops_only_what_was_read_and_wakes_who_waits() {
+    let scratch = Scratch::new();
+    let store = open(&scratch, WhenFull::Refuse);
+    assert!(store.wait_for_room(Duration::ZERO).unwrap());
+    let error = append(&store, 1).unwrap();
+    assert_eq!((error.kind(), store.log_range().start.get()), (ErrorKind::OverBudget, 0));
+    assert!(error.to_string().contains("no group reads \"t\""), "{error}");
+
+    let group = store.group("uploader").unwrap();
+    group.subscribe("t").unwrap();
+    assert!(append(&store, 1).unwrap().to_string().contains("the group uploader"));
+    assert!(!store.wait_for_room(Duration::from_millis(300)).unwrap());
+    let (room, mut reader) = (store.wait_for_room_async(), group.read_topic("t"));
+    let unread = group.lag("t").unwrap() - reader.by_ref().take(400).count() as u64;
+    group.commit_later(&reader).unwrap();
+    assert!(store.wait_for_room(PATIENCE).unwrap() && block_on(room).is_ok());
+    scratch.crash(store);
+
+    let store = open(&scratch, WhenFull::Refuse);
+    assert_eq!(store.group("uploader").unwrap().read_topic("t").map(Result::unwrap).count() as u64, unread);
+    assert_eq!(append(&store, 1).unwrap().kind(), ErrorKind::OverBudget);
+    let room = store.wait_for_room_async();
+    store.close().unwrap();
+    assert_eq!(block_on(room).unwrap_err().kind(), ErrorKind::Closed);
+}
+
+#[test]
+fn queues_cannot_take_the_room_that_the_log_needs() {
+    let scratch = Scratch::new();
+    let store = open(&scratch, WhenFull::DropOldest);
+    let error = (0..1000).find_map(|id| store.append(Message::new("t", "").queue(id)).err()).unwrap();
+    assert!(error.kind() == ErrorKind::InvalidInput && error.to_string().contains("queues"), "{error}");
+    assert!(append(&store, 2).is_none());
+}
+
+#[test]
+fn a_store_that_is_given_a_smaller_budget_shrinks_on_opening() {
+    let scratch = Scratch::new();
+    assert!(append(&open(&scratch, WhenFull::DropOldest), 2).is_none());
+    let _store = Options::new().disk_budget(MIB + MIB / 4, WhenFull::DropOldest).open(scratch.path()).unwrap();
+    assert!(files::size(&scratch.path()) <= MIB + MIB / 4);
+}
+
+#[test]
+fn a_new_store_gets_files_that_fit_its_limit_unless_sizes_are_given() {
+    let keep = |bytes| Options::new().retention(Retention::new().keep_bytes(bytes));
+    let cases = [
+        (keep(100 * MIB), 4 * MIB + 65_536),
+        (keep(100 * MIB).max_body_bytes(1000), 3 * MIB + 2 * 65_536),
+        (keep(100 * MIB).segment_bytes(MIB), MIB),
+        (keep(2048 * MIB), 1024 * MIB),
+        (Options::new().disk_budget(16 * MIB, WhenFull::Refuse), MIB),
+    ];
+    for (options, segment_bytes) in cases {
+        let scratch = Scratch::new();
+        let store = options.open(scratch.path()).unwrap();
+        assert_eq!((store.stats().unwrap().segment_bytes, &store.recovery().warnings), (segment_bytes, &Vec::new()));
+    }
+}
+
+#[test]
+fn a_limit_that_the_files_cannot_meet_is_refused_or_warned_of_and_loses_nothing() {
+    let scratch = Scratch::new();
+    let large = Options::new().segment_bytes(8 * MIB);
+    for options in
+        [large.clone().disk_budget(BUDGET, WhenFull::Refuse), Options::new().disk_budget(1000, WhenFull::Refuse)]
+    {
+        assert_eq!(options.open(scratch.path()).unwrap_err().kind(), ErrorKind::InvalidInput);
+        assert!(!scratch.path().exists());
+    }
+    large.open(scratch.path()).unwrap().append(Message::new("t", "")).unwrap();
+
+    let store = Options::new().retention(Retention::new().keep_bytes(MIB)).open(scratch.path()).unwrap();
+    assert!(store.recovery().warnings[0].contains("cannot keep the log to 1048576 bytes"));
+    drop(store);
+    let store = open(&scratch, WhenFull::DropOldest);
+    assert!(store.recovery().warnings[0].contains("need a disk budget of"));
+    assert_eq!(store.append(Message::new("t", "").key("k")).unwrap_err().kind(), ErrorKind::InvalidInput);
+    assert_eq!(store.read_topic("t").count(), 1);
+}
+
+#[test]
+fn a_consumer_that_commits_in_transactions_can_work_a_full_store_off() {
+    let scratch = Scratch::new();
+    let store = open(&scratch, WhenFull::Refuse);
+    let group = store.group("g").unwrap();
+    group.subscribe("t").unwrap();
+    assert_eq!(append(&store, 1).unwrap().kind(), ErrorKind::OverBudget);
+    while store.append(Message::new("t", "")).is_ok() {}
+    let mut reader = group.read_topic("t");
+    while reader.next().is_some() {
+        store.transaction().advance(&group, &reader).commit().unwrap();
+    }
+    assert!(store.wait_for_room(PATIENCE).unwrap() && files::size(store.path()) <= BUDGET);
+}

@@ -1,0 +1,113 @@
+//! The mark by which the units of a transaction name the part of the log that they depend on.
+//!
+//! It starts the property block, as a pair with no value. RocketMQ and its clients skip such a pair, so they neither show
+//! it nor copy it to a retry.
+
+use crate::PhysicalOffset;
+use crate::properties::PAIR_END;
+
+pub(crate) const MARK_LEN: usize = 2 + 3 * DIGITS;
+const MARK_START: u8 = b'#';
+const DIGITS: usize = 5;
+const DIGIT_BITS: usize = 6;
+const DIGIT_MASK: u8 = (1 << DIGIT_BITS) - 1;
+const ZERO: u8 = b'0';
+/// As the distance to `from`, it stands for the start of the log.
+const MAX_DISTANCE: u64 = (1 << (DIGITS * DIGIT_BITS)) - 1;
+
+/// Where a transaction lies. After a crash it counts only if nothing from `from` to `end` was lost.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Span {
+    pub from: PhysicalOffset,
+    pub start: PhysicalOffset,
+    pub end: PhysicalOffset,
+}
+
+impl Span {
+    /// The mark of the member at `offset`.
+    #[inline]
+    pub(crate) fn mark(self, offset: PhysicalOffset) -> [u8; MARK_LEN] {
+        let start = self.start.get();
+        let distances = [start.abs_diff(self.from.get()), start.abs_diff(offset.get()), start.abs_diff(self.end.get())];
+        let mut mark = [PAIR_END; MARK_LEN];
+        mark[0] = MARK_START;
+        for (digits, distance) in mark[1..].chunks_exact_mut(DIGITS).zip(distances) {
+            for (place, digit) in digits.iter_mut().rev().enumerate() {
+                *digit = ZERO + ((distance.min(MAX_DISTANCE) >> (place * DIGIT_BITS)) as u8 & DIGIT_MASK);
+            }
+        }
+        mark
+    }
+
+    /// From the properties of the unit at `offset`.
+    #[inline]
+    pub(crate) fn read(block: &[u8], offset: PhysicalOffset) -> Option<Self> {
+        let [before, within, len] = distances(block).filter(|[_, within, len]| within < len)?;
+        let start = offset.get().checked_sub(within)?;
+        let from = if before == MAX_DISTANCE { 0 } else { start.saturating_sub(before) };
+        Some(Self { from: from.into(), start: start.into(), end: (start + len).into() })
+    }
+}
+
+#[inline]
+pub(crate) fn distances(block: &[u8]) -> Option<[u64; 3]> {
+    let [MARK_START, digits @ .., PAIR_END] = block.first_chunk::<MARK_LEN>()? else { return None };
+    let mut distances = [0; 3];
+    for (place, digit) in digits.iter().enumerate() {
+        let value = digit.checked_sub(ZERO).filter(|&value| value <= DIGIT_MASK)?;
+        distances[place / DIGITS] = distances[place / DIGITS] << DIGIT_BITS | u64::from(value);
+    }
+    Some(distances)
+}
+
+/// A mark says nothing true of a copy.
+pub(crate) fn without_mark(mut block: &[u8]) -> &[u8] {
+    while distances(block).is_some() {
+        block = &block[MARK_LEN..];
+    }
+    block
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Encoder, Message, Placement, QueueOffset, Timestamp, Unit};
+
+    fn span(from: u64, start: u64, end: u64) -> Span {
+        Span { from: from.into(), start: start.into(), end: end.into() }
+    }
+
+    fn member(message: &Message<'_>, unit_crc: bool, span: Span) -> Unit<Vec<u8>> {
+        let prepared = Encoder::new().unit_crc(unit_crc).prepare(message).unwrap().into_member().unwrap();
+        let mut bytes = vec![0; prepared.size()];
+        prepared.write_member(&mut bytes, Placement::new(span.start, QueueOffset::ZERO, Timestamp::default()), span);
+        Unit::decode(bytes).unwrap()
+    }
+
+    #[test]
+    fn a_mark_has_these_bytes() {
+        assert_eq!(&span(935, 1000, 5096).mark(1063.into()), b"#000110000o00100\x02");
+    }
+
+    #[test]
+    fn a_member_has_its_span_and_no_further_property_and_its_copy_has_neither() {
+        let unit = member(&Message::new("t", "body").key("k"), false, span(5, 100, 900));
+        assert_eq!(unit.span(), Some(span(5, 100, 900)));
+        assert_eq!(Vec::from_iter(unit.properties()), [("KEYS".into(), "k".into())]);
+        assert_eq!(without_mark(unit.raw_properties()), b"KEYS\x01k\x02");
+    }
+
+    #[test]
+    fn a_distance_too_long_to_write_reaches_to_the_start_of_the_log() {
+        let far = 5 << 30;
+        assert_eq!(member(&Message::new("t", ""), true, span(9, far, far + 200)).span(), Some(span(0, far, far + 200)));
+    }
+
+    #[test]
+    fn a_full_property_block_gives_up_its_crc_for_the_mark() {
+        let value = "v".repeat(crate::properties::MAX_LEN - 23);
+        let unit = member(&Message::new("t", "").property("n", &value), true, span(0, 0, 40_000));
+        assert!(!unit.has_unit_crc() && unit.span().is_some() && unit.property("n").unwrap() == value);
+    }
+}

@@ -1,0 +1,105 @@
+//! What RocketMQ makes of our transactions: whole ones, and one that a kill has torn.
+
+use std::fs::OpenOptions;
+use std::os::unix::fs::FileExt;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use mqsilo::{Message, Options, Receipt, Store, WhenFull};
+use serde::de::IgnoredAny;
+
+use super::client::Client;
+use super::cluster::queued_in_main_topic;
+use super::command::OurStore;
+use super::contents::{self, Side};
+use super::lab::Lab;
+use super::servers::{Broker, NameServer, Role};
+use super::settings::{SMALL_SEGMENT_BYTES, Sizes};
+use super::their_store::TheirStore;
+use super::traffic::{MAIN_TAG, MAIN_TOPIC};
+use crate::workspace;
+
+const GROUP: &str = "billing";
+const INVOICES: &str = "invoices";
+const ORDERS: usize = 700;
+const BILLED: usize = 200;
+/// All that a consumer may find on our messages.
+const PROPERTIES: [&str; 4] = ["KEYS", "TAGS", "UNIQ_KEY", "__CRC32#"];
+
+pub fn under_a_broker(lab: &Lab) -> Result<()> {
+    let ours = OurStore::new(lab, "store", Sizes::Small);
+    let (store, _) = bill(lab, &ours)?;
+    store.close()?;
+    let log = ours.log()?;
+    ours.run::<IgnoredAny>("export-topics", &[])?;
+
+    let name_server = NameServer::start(lab)?;
+    let broker = Broker::start(lab, &ours, &name_server, Role::Master)?;
+    let client = Client::start(lab, &name_server)?;
+    let unread = &queued_in_main_topic(&log)[BILLED..];
+    contents::same("the orders that are left", &client.consume(GROUP, MAIN_TOPIC, unread.len())?, unread)?;
+    let invoices = Vec::from_iter(log.iter().filter(|unit| unit.draft.topic == INVOICES).cloned());
+    let delivered = client.consume("mailing", INVOICES, 2 * BILLED)?;
+    contents::same("the invoices", &delivered, &invoices)?;
+    let mut names = delivered.iter().flat_map(|unit| unit.draft.properties.keys());
+    ensure!(names.all(|name| PROPERTIES.contains(&name.as_str())), "a consumer sees our bookkeeping: {delivered:?}");
+    client.check_keys(&log)?;
+    drop(client);
+    broker.stop()?;
+    name_server.check_sockets()?;
+
+    ours.check(&log)?;
+    let store = Store::open(ours.path())?;
+    ensure!(store.group(GROUP)?.lag(MAIN_TOPIC)? == 0, "our transactions have moved the consumer's group back");
+    ensure!(store.append(Message::new(INVOICES, "").dedup_id("invoice-0"))?.is_duplicate(), "an id is forgotten");
+    Ok(store.close()?)
+}
+
+/// The manual says what RocketMQ serves of a torn transaction: the part that was written, unless we recover first.
+pub fn torn(lab: &Lab) -> Result<()> {
+    let [ours, recovered, unrecovered] =
+        ["store", "recovered", "unrecovered"].map(|name| OurStore::new(lab, name, Sizes::Small));
+    let (store, last) = bill(lab, &ours)?;
+    for copy in [&recovered, &unrecovered] {
+        workspace::run(Command::new("cp").arg("-a").arg(ours.path()).arg(copy.path()))?;
+        let offset = last[1].physical_offset().get();
+        let (within, base) = (offset % SMALL_SEGMENT_BYTES, offset - offset % SMALL_SEGMENT_BYTES);
+        let segment = OpenOptions::new().write(true).open(copy.path().join(format!("commitlog/{base:020}")))?;
+        segment.write_all_at(&vec![0; (SMALL_SEGMENT_BYTES - within) as usize], within)?;
+    }
+    store.close()?;
+    Store::open(recovered.path())?.close()?;
+
+    let whole = ours.queue(INVOICES, 0)?.units;
+    for (copy, lost) in [(&recovered, 2), (&unrecovered, 1)] {
+        let theirs = TheirStore::open(lab, copy.path())?;
+        contents::same(
+            "the invoices that RocketMQ serves",
+            &theirs.queue(INVOICES, 0)?.units,
+            &whole[..whole.len() - lost],
+        )?;
+        theirs.close(copy.path())?;
+        // What a broker has served stays.
+        contents::same("the invoices that we serve", &copy.queue(INVOICES, 0)?.units, &whole[..whole.len() - lost])?;
+    }
+    Ok(())
+}
+
+/// Writes two invoices for each of the first orders. Returns the open store and the receipts of the last two.
+fn bill(lab: &Lab, ours: &OurStore) -> Result<(Store, Vec<Receipt>)> {
+    ours.append(&lab.traffic().take(ORDERS))?;
+    let store = Options::new().sync_interval(None).disk_budget(1 << 30, WhenFull::Refuse).open(ours.path())?;
+    let group = store.group(GROUP)?;
+    store.group("mailing")?.subscribe(INVOICES)?;
+    let (mut orders, mut receipts) = (group.read_topic(MAIN_TOPIC), Vec::new());
+    for number in 0..BILLED {
+        let order = orders.next().context("too few orders")??;
+        let (id, key) = (format!("invoice-{number}"), format!("customer-{}", number % 7));
+        let invoice = Message::new(INVOICES, order.body()).key(&key).tag(MAIN_TAG);
+        let transaction = store.transaction().if_next_offset(INVOICES, 0, 2 * number as u64).advance(&group, &orders);
+        let transaction = transaction.append(invoice.clone().dedup_id(&id)).append(invoice);
+        receipts = transaction.clone().commit_durable()?;
+        ensure!(transaction.commit()?.iter().all(Receipt::is_duplicate), "a repeat was stored");
+    }
+    Ok((store, receipts))
+}
