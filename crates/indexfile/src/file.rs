@@ -1,6 +1,5 @@
 //! One open index file: what is on the disk, and what has been put since.
 
-use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -9,31 +8,7 @@ use segment::Words;
 
 use crate::filter::{Filter, Probe, Verdict};
 use crate::format::HEADER_WORDS;
-use crate::{Header, Timestamp, name};
-
-/// One file at one moment.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct FileState {
-    /// The file's name, which is 17 digits.
-    pub name: u64,
-    /// Its header.
-    pub header: Header,
-    /// The earliest and latest time in it, if known. The header does not tell, since a clock can step back.
-    pub span: Option<RangeInclusive<Timestamp>>,
-}
-
-impl FileState {
-    /// Puts together a state that was saved elsewhere.
-    pub fn new(name: u64, header: Header, span: Option<RangeInclusive<Timestamp>>) -> Self {
-        Self { name, header, span }
-    }
-
-    /// The file's name as it is spelled.
-    pub fn file_name(&self) -> String {
-        name::format(self.name)
-    }
-}
+use crate::{FileState, Timestamp};
 
 /// Oldest first. It is replaced and never changed, so a lookup holds no lock.
 pub(crate) type FileList = Arc<[Arc<IndexFile>]>;

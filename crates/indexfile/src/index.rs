@@ -9,7 +9,7 @@ use segment::fs;
 
 use crate::file::{FileList, IndexFile};
 use crate::next_file::NextFile;
-use crate::{FileState, Geometry, Lookup, Options, PhysicalOffset, Result, Timestamp};
+use crate::{FileState, Geometry, Lookup, PhysicalOffset, Result, Timestamp};
 
 /// Looks keys up beside the [`IndexWriter`](crate::IndexWriter), and never waits for it. Clones are cheap.
 #[derive(Clone, Debug)]
@@ -27,9 +27,17 @@ struct IndexState {
     next_file: NextFile,
 }
 
+/// How an index may use the disk.
+#[derive(Clone, Debug)]
+pub(crate) struct Access {
+    pub(crate) staging: PathBuf,
+    pub(crate) filter_dir: Option<PathBuf>,
+    pub(crate) read_only: bool,
+}
+
 impl Index {
-    pub(crate) fn new(dir: PathBuf, geometry: Geometry, options: Options) -> Self {
-        let Options { staging, read_only, filter_dir, .. } = options;
+    pub(crate) fn new(dir: PathBuf, geometry: Geometry, access: Access) -> Self {
+        let Access { staging, read_only, filter_dir } = access;
         Self(Arc::new(IndexState {
             dir,
             geometry,

@@ -23,6 +23,7 @@
 mod chain;
 mod error;
 mod file;
+mod file_state;
 mod filter;
 mod filters;
 mod flush;
@@ -40,7 +41,7 @@ mod survey;
 mod writer;
 
 pub use error::{Error, ErrorKind, Result};
-pub use file::FileState;
+pub use file_state::FileState;
 pub use format::{Entry, Geometry, Header};
 pub use index::Index;
 pub use lookup::Lookup;

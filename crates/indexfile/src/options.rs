@@ -4,17 +4,16 @@ use std::path::{Path, PathBuf};
 
 use segment::Category;
 
+use crate::index::Access;
 use crate::{Error, Geometry, IndexWriter, Result, Survey};
 
 /// How to open an index. Keeping a second writer out of its directory is up to the caller.
 #[derive(Clone, Debug)]
 pub struct Options {
-    pub(crate) staging: PathBuf,
-    pub(crate) filter_dir: Option<PathBuf>,
+    access: Access,
     slots: u32,
     entries: u32,
-    pub(crate) recorded: Option<Geometry>,
-    pub(crate) read_only: bool,
+    recorded: Option<Geometry>,
 }
 
 impl Options {
@@ -22,7 +21,8 @@ impl Options {
     pub fn new(staging: impl Into<PathBuf>) -> Self {
         let slots = Geometry::DEFAULT.slots();
         let entries = Geometry::DEFAULT.entries();
-        Self { staging: staging.into(), filter_dir: None, slots, entries, recorded: None, read_only: false }
+        let access = Access { staging: staging.into(), filter_dir: None, read_only: false };
+        Self { access, slots, entries, recorded: None }
     }
 
     /// How many slots the files of a new index have: 5,000,000 by default. Existing files win.
@@ -51,14 +51,14 @@ impl Options {
     /// By default there are none.
     #[must_use]
     pub fn filter_dir(mut self, dir: impl Into<PathBuf>) -> Self {
-        self.filter_dir = Some(dir.into());
+        self.access.filter_dir = Some(dir.into());
         self
     }
 
     /// Changes no byte on the disk, and copies what it reads. Keys that are put stay in memory.
     #[must_use]
     pub fn read_only(mut self, read_only: bool) -> Self {
-        self.read_only = read_only;
+        self.access.read_only = read_only;
         self
     }
 
@@ -95,6 +95,6 @@ impl Options {
             );
             Error::new(Category::InvalidInput, dir, cause)
         })?;
-        Survey::take(dir, self.clone(), configured)
+        Survey::take(dir, self.access.clone(), self.recorded, configured)
     }
 }

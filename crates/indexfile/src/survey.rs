@@ -4,8 +4,9 @@ use std::path::{Path, PathBuf};
 
 use segment::{Category, fs};
 
+use crate::index::Access;
 use crate::stored::MAX_READ;
-use crate::{Error, FileState, Geometry, Index, IndexWriter, Options, PhysicalOffset, Result, StoredFile, infer, name};
+use crate::{Error, FileState, Geometry, Index, IndexWriter, PhysicalOffset, Result, StoredFile, infer, name};
 
 /// How the last writer left an index.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,7 +22,7 @@ pub enum Shutdown {
 #[derive(Debug)]
 pub struct Survey {
     dir: PathBuf,
-    options: Options,
+    access: Access,
     geometry: Geometry,
     files: Vec<FileState>,
     unusable: Vec<u64>,
@@ -29,7 +30,7 @@ pub struct Survey {
 }
 
 impl Survey {
-    pub(crate) fn take(dir: &Path, options: Options, configured: Geometry) -> Result<Self> {
+    pub(crate) fn take(dir: &Path, access: Access, recorded: Option<Geometry>, configured: Geometry) -> Result<Self> {
         let named = |entry: fs::DirEntry| Some((name::parse(entry.name().filter(|_| !entry.is_dir)?)?, entry));
         let mut listed = Vec::new();
         for (name, entry) in fs::list(dir)?.into_iter().filter_map(named) {
@@ -38,7 +39,7 @@ impl Survey {
             }
         }
         let all = listed.iter().map(|(state, _)| state.name).collect();
-        let geometry = geometry_of(&listed, options.recorded, configured)?;
+        let geometry = geometry_of(&listed, recorded, configured)?;
         listed
             .retain(|(state, entry)| state.header.index_count > 1 || ![0, geometry.file_bytes()].contains(&entry.len));
         let mut files = Vec::new();
@@ -49,7 +50,7 @@ impl Survey {
         }
         // RocketMQ's names go backwards when its zone or its clock does.
         files.sort_by_key(|state| (state.header.begin_physical_offset, state.header.end_physical_offset, state.name));
-        Ok(Self { dir: dir.to_owned(), options, geometry, files, unusable, all })
+        Ok(Self { dir: dir.to_owned(), access, geometry, files, unusable, all })
     }
 
     /// The geometry of the files, or of those to come.
@@ -94,7 +95,7 @@ impl Survey {
     }
 
     pub(crate) fn open_all(mut self) -> Result<IndexWriter> {
-        if let Some(last) = self.files.last_mut().filter(|_| !self.options.read_only) {
+        if let Some(last) = self.files.last_mut().filter(|_| !self.access.read_only) {
             crate::repair::finish_sync(&self.dir.join(last.file_name()), self.geometry, &mut last.header)?;
         }
         let files = self.files.clone();
@@ -113,7 +114,7 @@ impl Survey {
         if let Some(unknown) = files.iter().find(is_unknown) {
             return Err(Error::new(Category::InvalidInput, &path_of(unknown.name), "there is no such index file"));
         }
-        if !self.options.read_only {
+        if !self.access.read_only {
             let dropped: Vec<_> = self.all.iter().filter(|&&name| files.iter().all(|kept| kept.name != name)).collect();
             dropped.iter().try_for_each(|&&name| fs::remove_file(&path_of(name)))?;
             let count = files.len();
@@ -125,7 +126,7 @@ impl Survey {
             }
         }
         let newest_name = self.all.iter().copied().max().unwrap_or(0);
-        let index = Index::new(self.dir, self.geometry, self.options);
+        let index = Index::new(self.dir, self.geometry, self.access);
         let writer = IndexWriter::new(index, files, newest_name)?;
         writer.index().remove_stale_filters();
         Ok(writer)
