@@ -8,6 +8,7 @@ use crate::layout::{
     self, BODY_CRC_AT, BODY_LEN_BACK, BORN_HOST_V6, MAGIC_AT, MAGIC_V1, PHYSICAL_OFFSET_AT, PROPERTIES_LEN_WIDTH,
     QUEUE_ID_AT, QUEUE_OFFSET_AT, RECONSUME_TIMES_BACK, STORE_HOST_V6, SYS_FLAG_AT,
 };
+use crate::span;
 use crate::{FILLER_LEN, Frame, copied_crc, host, properties, topic};
 
 /// Where the parts of a unit are. The properties run from after the topic to the end.
@@ -195,7 +196,7 @@ pub(crate) fn check_trailer(unit: &[u8], block: &[u8], crc32: Crc32) -> Result<b
 
 fn check_without_trailer(unit: &[u8], block: &[u8], trailer_match: TrailerMatch) -> Result<(), Cause> {
     match trailer_match {
-        _ if properties::looks_torn(block) => Err(Cause::Torn),
+        _ if properties::looks_torn(block) || (span::has_traces(block) && block.contains(&0)) => Err(Cause::Torn),
         TrailerMatch::Marked if ends_in_copied_crc(unit) => Ok(()),
         TrailerMatch::Marked => Err(Cause::UnitCrc),
         TrailerMatch::OneByteOff if crc::digits_match(unit, Crc32::LIBRARY) => Err(Cause::UnitCrc),

@@ -87,10 +87,13 @@ impl<'m> Prepared<'m> {
     #[inline]
     pub fn into_member(self) -> Result<Self, EncodeError> {
         let len = usize::from(self.properties_len);
-        let unit_crc = self.unit_crc && len + MARK_LEN <= properties::MAX_LEN;
-        let marked_len =
-            MARK_LEN + if unit_crc == self.unit_crc { len } else { property_block::checked_len(self.message, false)? };
-        if marked_len > properties::MAX_LEN {
+        // Without the CRC, a NUL after a mark reads as a tear.
+        let needs_crc = || property_block::has_nul(self.message);
+        let with_crc = len + if self.unit_crc { 0 } else { crc::TRAILER_LEN };
+        let unit_crc = (self.unit_crc || needs_crc()) && with_crc + MARK_LEN <= properties::MAX_LEN;
+        let marked_len = MARK_LEN
+            + if unit_crc == self.unit_crc { len } else { property_block::checked_len(self.message, unit_crc)? };
+        if marked_len > properties::MAX_LEN || (!unit_crc && needs_crc()) {
             let limit = properties::MAX_LEN - MARK_LEN;
             return Err(refuse!(
                 EncodeErrorKind::PropertiesTooLarge,

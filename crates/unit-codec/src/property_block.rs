@@ -4,6 +4,7 @@ use crate::crc::{self, TRAILER_LEN, TrailerMatch};
 use crate::encode_error::{EncodeError, EncodeErrorKind as Kind, excerpt, refuse};
 use crate::message::Message;
 use crate::properties::{self, KEY_SEPARATOR, KEYS, MAX_LEN, NAME_END, PAIR_END, SECTOR_LEN, TAGS, UNIQ_KEY, UNIT_CRC};
+use crate::span::{self, MARK_LEN};
 
 /// Takes a block piece by piece, so that one description of it serves to measure, check and write.
 pub(crate) trait Sink {
@@ -194,13 +195,31 @@ fn check_properties(message: &Message<'_>) -> Result<(), EncodeError> {
     Ok(())
 }
 
+struct HasNul(bool);
+
+impl Sink for HasNul {
+    fn put(&mut self, piece: &[u8]) {
+        self.0 |= piece.contains(&0);
+    }
+}
+
+pub(crate) fn has_nul(message: &Message<'_>) -> bool {
+    let mut found = HasNul(false);
+    emit(message, false, &mut found);
+    found.0
+}
+
 /// What the decoder looks at in a block that has no trailer.
+#[derive(Default)]
 struct BlockSummary {
     /// How many bytes are still to come before the last `TRAILER_LEN`.
     skip: usize,
     end: [u8; TRAILER_LEN],
     end_len: usize,
     has_zeroed_sector: bool,
+    has_nul: bool,
+    start: [u8; MARK_LEN],
+    start_len: usize,
 }
 
 impl Sink for BlockSummary {
@@ -208,6 +227,10 @@ impl Sink for BlockSummary {
     fn put(&mut self, piece: &[u8]) {
         // A run of zeros cannot span pieces, since there is a separator between any two texts.
         self.has_zeroed_sector |= properties::has_zeroed_sector(piece);
+        self.has_nul |= piece.contains(&0);
+        let first = &piece[..piece.len().min(MARK_LEN - self.start_len)];
+        self.start[self.start_len..][..first.len()].copy_from_slice(first);
+        self.start_len += first.len();
         let (skipped, kept) = piece.split_at(self.skip.min(piece.len()));
         self.skip -= skipped.len();
         self.end[self.end_len..][..kept.len()].copy_from_slice(kept);
@@ -218,13 +241,14 @@ impl Sink for BlockSummary {
 /// Refuses a block that the decoder would report as damaged when it has no trailer.
 fn check_block_without_trailer(len: usize, emit: impl FnOnce(&mut BlockSummary)) -> Result<(), EncodeError> {
     let skip = len.saturating_sub(TRAILER_LEN);
-    let mut summary = BlockSummary { skip, end: [0; TRAILER_LEN], end_len: 0, has_zeroed_sector: false };
+    let mut summary = BlockSummary { skip, ..BlockSummary::default() };
     emit(&mut summary);
     let end = &summary.end[..summary.end_len];
-    if summary.has_zeroed_sector || properties::looks_torn(end) {
+    let is_like_torn_mark = summary.has_nul && span::has_traces(&summary.start[..summary.start_len]);
+    if summary.has_zeroed_sector || properties::looks_torn(end) || is_like_torn_mark {
         return Err(refuse!(
             Kind::Property,
-            "properties that end in a NUL or hold {SECTOR_LEN} in a row would read as a torn write \
+            "properties that end in a NUL, hold {SECTOR_LEN} in a row or start like a mark with NULs would read as a torn write \
              unless the whole-unit CRC is turned on"
         ));
     }

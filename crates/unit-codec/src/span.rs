@@ -69,45 +69,9 @@ pub(crate) fn without_mark(mut block: &[u8]) -> &[u8] {
     block
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::{Encoder, Message, Placement, QueueOffset, Timestamp, Unit};
-
-    fn span(from: u64, start: u64, end: u64) -> Span {
-        Span { from: from.into(), start: start.into(), end: end.into() }
-    }
-
-    fn member(message: &Message<'_>, unit_crc: bool, span: Span) -> Unit<Vec<u8>> {
-        let prepared = Encoder::new().unit_crc(unit_crc).prepare(message).unwrap().into_member().unwrap();
-        let mut bytes = vec![0; prepared.size()];
-        prepared.write_member(&mut bytes, Placement::new(span.start, QueueOffset::ZERO, Timestamp::default()), span);
-        Unit::decode(bytes).unwrap()
-    }
-
-    #[test]
-    fn a_mark_has_these_bytes() {
-        assert_eq!(&span(935, 1000, 5096).mark(1063.into()), b"#000110000o00100\x02");
-    }
-
-    #[test]
-    fn a_member_has_its_span_and_no_further_property_and_its_copy_has_neither() {
-        let unit = member(&Message::new("t", "body").key("k"), false, span(5, 100, 900));
-        assert_eq!(unit.span(), Some(span(5, 100, 900)));
-        assert_eq!(Vec::from_iter(unit.properties()), [("KEYS".into(), "k".into())]);
-        assert_eq!(without_mark(unit.raw_properties()), b"KEYS\x01k\x02");
-    }
-
-    #[test]
-    fn a_distance_too_long_to_write_reaches_to_the_start_of_the_log() {
-        let far = 5 << 30;
-        assert_eq!(member(&Message::new("t", ""), true, span(9, far, far + 200)).span(), Some(span(0, far, far + 200)));
-    }
-
-    #[test]
-    fn a_full_property_block_gives_up_its_crc_for_the_mark() {
-        let value = "v".repeat(crate::properties::MAX_LEN - 23);
-        let unit = member(&Message::new("t", "").property("n", &value), true, span(0, 0, 40_000));
-        assert!(!unit.has_unit_crc() && unit.span().is_some() && unit.property("n").unwrap() == value);
-    }
+/// Whether the block starts with a mark, or with what zeros have left of one. Any NUL in such a block shows a tear.
+#[inline]
+pub(crate) fn has_traces(block: &[u8]) -> bool {
+    let Some([MARK_START | 0, digits @ .., PAIR_END | 0]) = block.first_chunk::<MARK_LEN>() else { return false };
+    digits.iter().all(|&digit| digit == 0 || digit.wrapping_sub(ZERO) <= DIGIT_MASK)
 }

@@ -107,7 +107,7 @@ impl Committer {
 
         appending.check_fits(batch)?;
         if let Some(budget) = self.budget {
-            let needed = Room::needed_for(batch, &appending, view.sizes);
+            let needed = Room::needed_for(batch, &appending.dispatcher, view.log.end(), view.sizes);
             // Only a group that moves on can free room, so a segment is kept for the transactions that move one.
             let is_held_back = budget.when_full == WhenFull::Refuse && moves.is_empty() && batch.prepared().len() > 0;
             let asked = Room { bytes: needed.bytes + u64::from(is_held_back) * view.sizes.segment_bytes, ..needed };

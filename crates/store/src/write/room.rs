@@ -3,8 +3,9 @@
 use foldhash::HashMap;
 use unit_codec::FILLER_LEN;
 
-use super::appending::Appending;
 use super::batch::Batch;
+use crate::PhysicalOffset;
+use crate::derive::dispatch::Dispatcher;
 use crate::disk::footprint::Footprint;
 use crate::disk::state_file::Sizes;
 
@@ -17,11 +18,16 @@ pub(crate) struct Room {
 
 impl Room {
     /// What appending `batch` would take.
-    pub(crate) fn needed_for(batch: &Batch<'_>, appending: &Appending, sizes: Sizes) -> Self {
+    pub(crate) fn needed_for(
+        batch: &Batch<'_>,
+        dispatcher: &Dispatcher,
+        log_end: PhysicalOffset,
+        sizes: Sizes,
+    ) -> Self {
         let footprint = Footprint::of(sizes);
-        let used = appending.appender.log().end().get() % sizes.segment_bytes;
+        let used = log_end.get() % sizes.segment_bytes;
         let rolls = batch.size > 0 && (used == 0 || used + (batch.size + FILLER_LEN) as u64 > sizes.segment_bytes);
-        let index_files = appending.dispatcher.index().files_needed(batch.hashes.len()) as u64;
+        let index_files = dispatcher.index().files_needed(batch.hashes.len()) as u64;
         let mut room =
             Self { bytes: u64::from(rolls) * footprint.segment + index_files * footprint.index_file, queues: 0 };
 
@@ -31,7 +37,7 @@ impl Room {
         }
         let files_for = |entries: u64| entries.div_ceil(sizes.queue_file_entries.into());
         for ((topic, id), count) in entries {
-            let end = appending.dispatcher.catalog().queue(topic, id).map_or(0, |queue| queue.max_offset().get());
+            let end = dispatcher.catalog().queue(topic, id).map_or(0, |queue| queue.max_offset().get());
             room.queues += u64::from(end == 0);
             room.bytes += (files_for(end + count) - files_for(end)) * footprint.queue_file;
         }

@@ -7,6 +7,7 @@ mod dissection;
 mod encoding;
 mod fixtures;
 mod generated;
+mod marks;
 mod routing;
 mod units;
 mod values;
