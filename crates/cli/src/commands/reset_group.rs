@@ -74,7 +74,7 @@ impl ResetGroup {
                 if let Some(unknown) = names::unknown_group(&before.groups, &self.group) {
                     bail!(unknown);
                 }
-                group.remove()?;
+                group.clone().remove()?;
                 let known = before.groups.iter().filter(|known| known.group == self.group);
                 costs::warn_of_moving(&self.group, known.map(|known| known.topic.as_str()));
             }
