@@ -48,8 +48,7 @@ impl WholeWalk {
         known_end: Option<KnownEnd>,
     ) -> Result<Self> {
         let units = Walk::new(inventory, from, known_end)?;
-        // Our own record bounds a closed store too, since a writer may start while it is read.
-        let settled_end = if inventory.condition == Condition::Closed && inventory.current_state().is_none() {
+        let settled_end = if inventory.condition == Condition::Closed {
             PhysicalOffset::new(u64::MAX)
         } else {
             let recorded = units.synced_end().max(inventory.state.as_ref().map(State::settled_end));

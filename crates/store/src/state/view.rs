@@ -37,11 +37,12 @@ pub(crate) struct View {
 impl View {
     pub(crate) fn open_read_only(paths: &Paths, options: &Options) -> Result<(Self, Recovered)> {
         let origin = Origin::note(paths, options.only_topics.as_ref())?;
+        let condition = Condition::of(paths)?;
         let mut recovered = recover(paths, options)?;
         // A running writer has begun a segment since they were listed, and has saved a transaction's moves from there.
         let is_behind = recovered.positions.log_offset() > recovered.end.get();
-        // What a writer that has just started is writing would look torn.
-        if is_behind || (recovered.report.crashed && Condition::of(paths)? == Condition::Live) {
+        // If a writer has started meanwhile, the transaction that it is writing was taken for whole or for torn.
+        if is_behind || Condition::of(paths)? != condition {
             recovered = recover(paths, options)?;
         }
         Ok((Self::new(&recovered, recovered.log.clone(), Some(origin)), recovered))
