@@ -9,7 +9,7 @@ use futures_util::future::try_join_all;
 
 use crate::request::{passed, rate};
 use crate::workload::Batches;
-use crate::{Figures, Keys, Request, Subject, Transfer, Workload};
+use crate::{Figures, Keys, Request, Subject, Transfer, Work, Workload};
 
 /// Reading the clock for every message would be a large share of a quick append.
 const APPENDS_PER_CLOCK_READING: u64 = 256;
@@ -45,6 +45,16 @@ pub fn transfers<S: Subject>(store: &S, request: &Request, first: u64) -> Result
         store.transfer(transfer).map(|place| *newest = Some(place))
     };
     flood(store, request, first, 1, || (Workload::new(request.body_bytes, request.queues), None), transfer)
+}
+
+/// Each worker has enqueued a job before it asks for one, so none has to wait.
+pub fn jobs<S: Subject>(store: &S, request: &Request, first: u64) -> Result<Figures> {
+    let run = |workload: &mut Workload, number| {
+        let len = store.run_job(workload.draft(number), request.work == Work::DurableJobs)?;
+        ensure!(len == request.body_bytes, "a job has a body of {len} bytes");
+        Ok(())
+    };
+    flood(store, request, first, 1, || Workload::new(request.body_bytes, request.queues), run)
 }
 
 /// Like [`durable`], with a task for each writer, all on this thread.

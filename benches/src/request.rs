@@ -29,6 +29,14 @@ pub enum Work {
     DurableTasks,
     /// Commit durable transactions of two messages, each with a condition and an id
     Transfers,
+    /// Each worker enqueues a job, leases one and acknowledges it
+    Jobs,
+    /// The same, waiting for the disk after enqueuing and after acknowledging
+    DurableJobs,
+    /// Schedule jobs for the next month
+    ScheduledLoad,
+    /// Among those jobs, time opening the queue, and taking others that fall due
+    ScheduledTake,
     /// Append at a steady rate, timing each message from when it was due
     Paced,
     /// Fill the store in the quickest way it has, and sync it

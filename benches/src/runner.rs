@@ -74,6 +74,7 @@ impl<S: Subject> Runner<S> {
             Work::Durable => appends::durable(store, request, first),
             Work::DurableTasks => appends::durable_tasks(store, request, first),
             Work::Transfers => appends::transfers(store, request, first),
+            Work::Jobs | Work::DurableJobs => appends::jobs(store, request, first),
             Work::Steady => steady::write_through(store, request, &mut self.next_message),
             Work::Paced => appends::paced(store, request, first),
             Work::Load => {

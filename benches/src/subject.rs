@@ -38,6 +38,11 @@ pub trait Subject: Sized + Sync {
         bail!("this store has no transactions")
     }
 
+    /// Enqueues a job, then leases any and acknowledges that. Returns the length of its body.
+    fn run_job(&self, _draft: Draft, _is_durable: bool) -> Result<usize> {
+        bail!("this store has no work queue")
+    }
+
     /// How many bytes its log holds, if it has retention.
     fn log_bytes(&self) -> u64 {
         0

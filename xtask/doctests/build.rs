@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::{env, fs, io};
 
 /// Links to the pages, which Cargo follows when it packs this package.
-const PAGES: [&str; 2] = ["readme.md", "library.md"];
+const PAGES: [&str; 3] = ["readme.md", "library.md", "jobs.md"];
 
 /// Every example runs in an empty directory.
 const START: &str = "fn main() -> Result<(), Box<dyn std::error::Error>> {

@@ -11,8 +11,15 @@ use crate::workspace;
 
 const MAX_OUTSIDE_CRATES: usize = 30;
 const VERSION: &str = env!("CARGO_PKG_VERSION");
-const LIBRARIES: [&str; 6] =
-    ["mqsilo", "mqsilo-commitlog", "mqsilo-consumequeue", "mqsilo-indexfile", "mqsilo-segment", "mqsilo-unit-codec"];
+const LIBRARIES: [&str; 7] = [
+    "mqsilo",
+    "mqsilo-commitlog",
+    "mqsilo-consumequeue",
+    "mqsilo-indexfile",
+    "mqsilo-segment",
+    "mqsilo-unit-codec",
+    "mqsilo-workqueue",
+];
 
 pub fn run() -> Result<()> {
     count_dependencies()?;

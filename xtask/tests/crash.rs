@@ -49,3 +49,8 @@ fn damage_brings_no_intact_message_to_harm() {
 fn a_case_of_damage_can_be_run_by_its_name() {
     assert_eq!(count_of("harm --case own-new-crc-crashed,flip:15.0+empty:index/0,repair-append-open"), 1);
 }
+
+#[test]
+fn no_job_is_lost_or_early_or_runs_once_it_is_acknowledged() {
+    assert_eq!(count_of("jobs --kills 20 --states 250 --one-in 10"), 20);
+}

@@ -8,6 +8,7 @@ mod okaywal;
 mod raft_engine;
 mod record;
 mod sqlite;
+mod sqlite_queue;
 mod walrus;
 
 use anyhow::{Result, bail};
@@ -23,9 +24,12 @@ fn main() -> Result<()> {
         Some("okaywal") => run::<okaywal::Okaywal>(arguments),
         Some("raft-engine") => run::<raft_engine::RaftEngine>(arguments),
         Some("SQLite") => run::<sqlite::Sqlite>(arguments),
+        Some("SQLite queue") => run::<sqlite_queue::SqliteQueue>(arguments),
         Some("walrus-rust") => run::<walrus::Walrus>(arguments),
         _ => {
-            bail!("the first argument is bare-write, commitlog, empty-loop, fjall, okaywal, raft-engine, SQLite or walrus-rust")
+            bail!(
+                "the first argument is bare-write, commitlog, empty-loop, fjall, okaywal, raft-engine, SQLite, `SQLite queue` or walrus-rust"
+            )
         }
     }
 }

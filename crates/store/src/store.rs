@@ -335,6 +335,14 @@ impl Store {
         retention::plan(&self.0.paths, &*self.view_of_all_topics()?, &self.0.source.positions, retention)
     }
 
+    /// The part of the log that the last pruning kept only because a group or a broker still needs some of it. A group
+    /// that needs just a few of those messages can append them again and move on.
+    pub fn held_range(&self) -> Range<PhysicalOffset> {
+        let view = self.view();
+        let start = view.log.start();
+        start..view.catalog.wanted_start.get().max(start)
+    }
+
     /// Durably deletes a topic with its queues and its groups' positions, and says whether there was one. Its messages
     /// can no longer be read, and leave the disk with their segments. The name can be used again, from offset 0.
     /// A broker's `config/topics.json` loses its entry.

@@ -62,6 +62,19 @@ impl<'a> Message<'a> {
         }
     }
 
+    /// The topic.
+    #[inline]
+    pub fn topic(&self) -> &'a str {
+        self.topic
+    }
+
+    /// Sends the message to another topic.
+    #[inline]
+    pub fn to_topic(mut self, topic: &'a str) -> Self {
+        self.topic = topic;
+        self
+    }
+
     /// Sets the queue id, at most `i32::MAX`. The default is 0.
     #[inline]
     pub fn queue(mut self, queue_id: u32) -> Self {

@@ -27,6 +27,7 @@ pub const FJALL: Contender = Contender::Peer("fjall");
 pub const OKAYWAL: Contender = Contender::Peer("okaywal");
 pub const RAFT_ENGINE: Contender = Contender::Peer("raft-engine");
 pub const SQLITE: Contender = Contender::Peer("SQLite");
+pub const SQLITE_QUEUE: Contender = Contender::Peer("SQLite queue");
 pub const WALRUS: Contender = Contender::Peer("walrus-rust");
 
 impl Contender {

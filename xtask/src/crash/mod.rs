@@ -11,6 +11,7 @@ mod flips;
 mod harm;
 mod history;
 mod image;
+mod jobs;
 mod kill;
 mod life;
 mod model;
@@ -44,16 +45,18 @@ enum Part {
     Flips,
     /// Damage units and files, then open, append and repair: no intact message may come to harm
     Harm,
+    /// Kill a work queue, and cut its power: no job may be lost, early, or run once it is acknowledged
+    Jobs,
 }
 
 #[derive(clap::Args)]
 pub struct Args {
     /// What to run [default: all]
     parts: Vec<Part>,
-    /// How often `kill` kills
+    /// How often `kill` and `jobs` kill
     #[arg(long, default_value_t = 1_000)]
     kills: usize,
-    /// How many distinct states `power` checks, at least
+    /// How many distinct states `power` checks, at least; `jobs` checks a fifth of that
     #[arg(long, default_value_t = 100_000)]
     states: usize,
     /// How many workloads `faults` runs
@@ -86,6 +89,9 @@ pub struct Args {
     /// Be the writer that `kill` kills, in this store
     #[arg(long, hide = true, requires = "seed")]
     victim: Option<PathBuf>,
+    /// Be the application that `jobs` kills, in this store
+    #[arg(long, hide = true, requires = "seed")]
+    jobs_victim: Option<PathBuf>,
     /// Be a process that runs cases for `harm`
     #[arg(long, hide = true)]
     harm_worker: bool,
@@ -94,6 +100,9 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<()> {
     if let Some((dir, seed)) = args.victim.as_ref().zip(args.seed) {
         return kill::write_until_killed(dir, seed);
+    }
+    if let Some((dir, seed)) = args.jobs_victim.as_ref().zip(args.seed) {
+        return jobs::work_until_killed(dir, seed);
     }
     if args.harm_worker {
         return harm::serve();
@@ -121,6 +130,10 @@ fn run_part(part: Part, args: &Args) -> Result<String> {
         Part::Teeth => teeth::run(&args.site),
         Part::Faults => faults::run(args.seeds(args.workloads), thinning, args.at),
         Part::Flips => flips::run(args.seeds(1).start, thinning),
+        Part::Jobs => {
+            let kills = jobs::kill(args.seeds(args.kills.div_ceil(kill::KILLS_PER_STORE) as u64))?;
+            Ok(format!("{kills}; {}", jobs::cut_power(args.seeds(u64::MAX), args.states.div_ceil(5), thinning)?))
+        }
         Part::Harm => match &args.case {
             Some(name) => harm::run_one(name),
             None => harm::run(args.seeds(1).start, thinning, &args.only, args.examples),

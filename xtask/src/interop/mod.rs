@@ -6,6 +6,7 @@ mod cluster;
 mod command;
 mod contents;
 mod handover;
+mod jobs;
 mod lab;
 mod locking;
 mod loopback;
@@ -40,13 +41,14 @@ const PRODUCTION_SCENARIOS: [(&str, Scenario); 4] = [
     ("production-killed-and-damaged", production::killed_and_damaged),
 ];
 
-const SCENARIOS: [(&str, Scenario); 12] = [
+const SCENARIOS: [(&str, Scenario); 13] = [
     ("we-read-their-store", handover::we_read_their_store),
     ("turns-after-clean-stops", handover::turns_after_clean_stops),
     ("turns-after-kills", handover::turns_after_kills),
     ("move-to-a-cluster", cluster::move_to_a_cluster),
     ("transactions-under-a-broker", transactions::under_a_broker),
     ("transactions-torn", transactions::torn),
+    ("work-queue", jobs::under_a_broker),
     ("broker-locks-us-out", locking::broker_locks_us_out),
     ("we-lock-the-broker-out", locking::we_lock_the_broker_out),
     ("repair-damaged-units", repair::damaged_units),

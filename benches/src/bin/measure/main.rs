@@ -3,12 +3,15 @@
 mod crowds;
 mod follower;
 mod hot_key;
+mod scheduled;
 
+use std::sync::Arc;
 use std::time::Instant;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use mqsilo::{Message, Options, PhysicalOffset, Retention, Store, StoredMessage};
 use mqsilo_benches::{Draft, Figures, Request, Subject, TAG, TOPIC, Transfer, Work, Workload, rate};
+use mqsilo_workqueue::WorkQueue;
 
 /// The store checkpoints a slow writer every five seconds.
 const TRICKLED_PER_CHECKPOINT: u64 = 5;
@@ -17,7 +20,8 @@ fn main() -> Result<()> {
     mqsilo_benches::run::<Mqsilo>(std::env::args_os().collect())
 }
 
-struct Mqsilo(Store);
+/// With a work queue if the work needs one, and with how long opening both took.
+struct Mqsilo(Arc<Store>, Option<(WorkQueue, f64)>);
 
 impl Subject for Mqsilo {
     const HAS_KEYS: bool = true;
@@ -39,7 +43,12 @@ impl Subject for Mqsilo {
         if request.no_timed_syncs {
             options = options.sync_interval(None);
         }
-        Ok(Self(options.open(&request.dir)?))
+        let started = Instant::now();
+        let store = Arc::new(options.open(&request.dir)?);
+        let has_jobs =
+            matches!(request.work, Work::Jobs | Work::DurableJobs | Work::ScheduledLoad | Work::ScheduledTake);
+        let queue = has_jobs.then(|| WorkQueue::open(&store, TOPIC, "workers")).transpose()?;
+        Ok(Self(store, queue.map(|queue| (queue, started.elapsed().as_secs_f64()))))
     }
 
     fn append(&self, draft: Draft) -> Result<()> {
@@ -70,6 +79,15 @@ impl Subject for Mqsilo {
         Ok(receipts[0].physical_offset().get())
     }
 
+    fn run_job(&self, draft: Draft, is_durable: bool) -> Result<usize> {
+        let (queue, _) = self.1.as_ref().context("there is no work queue")?;
+        let message = draft.message().queue(0);
+        if is_durable { self.0.append_durable(message) } else { self.0.append(message) }?;
+        let job = queue.take()?.context("the queue is shut down")?;
+        if is_durable { job.ack_durable() } else { job.ack() }?;
+        Ok(job.body().len())
+    }
+
     fn log_bytes(&self) -> u64 {
         let log = self.0.log_range();
         log.end.get() - log.start.get()
@@ -96,6 +114,9 @@ impl Subject for Mqsilo {
     }
 
     fn measure_own(&self, request: &Request) -> Result<Figures> {
+        if let Some((queue, opening_seconds)) = &self.1 {
+            return scheduled::measure(queue, request, *opening_seconds);
+        }
         let measure = match request.work {
             Work::HotLoad => hot_key::load,
             Work::HotNewest | Work::HotEarly => hot_key::look_up,
@@ -117,7 +138,8 @@ impl Subject for Mqsilo {
     }
 
     fn close(self) -> Result<()> {
-        Ok(self.0.close()?)
+        drop(self.1);
+        Ok(self.0.shutdown()?)
     }
 }
 

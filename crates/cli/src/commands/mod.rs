@@ -12,6 +12,7 @@ mod pending;
 mod prune;
 mod query;
 mod read;
+mod redrive;
 mod repair;
 mod reset_group;
 mod stat;
@@ -36,6 +37,7 @@ pub enum Command {
     Repair(repair::Repair),
     Prune(prune::Prune),
     ResetGroup(reset_group::ResetGroup),
+    Redrive(redrive::Redrive),
     DeleteTopic(delete_topic::DeleteTopic),
     ExportTopics(export_topics::ExportTopics),
     Bench(bench::Bench),
@@ -58,6 +60,7 @@ impl Command {
             Command::Repair(command) => command.run(out),
             Command::Prune(command) => command.run(out),
             Command::ResetGroup(command) => command.run(out),
+            Command::Redrive(command) => command.run(out),
             Command::DeleteTopic(command) => command.run(out),
             Command::ExportTopics(command) => command.run(out),
             Command::Bench(command) => command.run(out),

@@ -1,6 +1,8 @@
 use std::path::PathBuf;
 
-use mqsilo::PendingKind;
+use mqsilo::{PendingKind, PhysicalOffset, Timestamp};
+use mqsilo_workqueue::{OpenJob, open_jobs};
+use serde::Serialize;
 
 use crate::output::table::Align::{Left, Right};
 use crate::output::table::Table;
@@ -8,11 +10,12 @@ use crate::output::{Output, json_name, report};
 use crate::status::Status;
 use crate::{open, time::LocalClock};
 
-/// List the messages that a broker still has to deliver or resolve
+/// List what a broker or a work queue still has to deliver or resolve
 #[derive(clap::Args)]
 #[command(
     after_help = "These are timers, delayed messages and retries, open transactions, and what POP consumers have not
-acknowledged. It goes by what the broker last saved, which beside a running one is up to ten seconds old.
+acknowledged. It goes by what the broker last saved, which beside a running one is up to ten seconds old. Of a work
+queue it lists the jobs that are scheduled, leased or ready again.
 
 Examples:
   mqsilo pending data
@@ -23,9 +26,46 @@ pub struct Pending {
     store: PathBuf,
 }
 
+#[derive(Serialize)]
+struct Row {
+    kind: String,
+    topic: String,
+    keys: Vec<String>,
+    uniq_key: Option<String>,
+    due_timestamp: Option<Timestamp>,
+    group: Option<String>,
+    physical_offset: PhysicalOffset,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    attempts: Option<u32>,
+}
+
+impl From<mqsilo::Pending> for Row {
+    fn from(message: mqsilo::Pending) -> Row {
+        let mqsilo::Pending { kind, topic, keys, uniq_key, due_timestamp, group, physical_offset, .. } = message;
+        Row { kind: json_name(&kind), topic, keys, uniq_key, due_timestamp, group, physical_offset, attempts: None }
+    }
+}
+
+impl From<OpenJob> for Row {
+    fn from(OpenJob { group, topic, id, keys, state, attempts, due, physical_offset, .. }: OpenJob) -> Row {
+        Row {
+            kind: format!("job_{}", state.name()),
+            topic,
+            keys,
+            uniq_key: Some(id),
+            due_timestamp: Some(due),
+            group: Some(group),
+            physical_offset,
+            attempts: Some(attempts),
+        }
+    }
+}
+
 impl Pending {
     pub fn run(self, out: &mut Output) -> anyhow::Result<Status> {
-        let mut pending = open::read_only(&self.store)?.pending()?;
+        let store = open::read_only(&self.store)?;
+        let mut pending = Vec::from_iter(store.pending()?.into_iter().map(Row::from));
+        pending.extend(open_jobs(&store)?.into_iter().map(Row::from));
         pending.sort_by_key(|message| message.due_timestamp);
         if pending.is_empty() {
             report::note("nothing is pending");
@@ -37,13 +77,7 @@ impl Pending {
                 Table::new([("KIND", Left), ("DUE", Left), ("TOPIC", Left), ("OFFSET", Right), ("KEYS", Left)]);
             for message in &pending {
                 let due = message.due_timestamp.map_or_else(|| "-".to_owned(), |due| clock.show(due));
-                table.row([
-                    &json_name(&message.kind),
-                    &due,
-                    &message.topic,
-                    &message.physical_offset,
-                    &message.keys.join(" "),
-                ]);
+                table.row([&message.kind, &due, &message.topic, &message.physical_offset, &message.keys.join(" ")]);
             }
             table.print(out);
         }

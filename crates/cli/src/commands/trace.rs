@@ -1,6 +1,8 @@
 use std::path::PathBuf;
 
-use mqsilo::Event;
+use mqsilo::{Event, EventKind, Store};
+use mqsilo_workqueue::Job;
+use serde_json::json;
 
 use crate::output::table::Align::{Left, Right};
 use crate::output::table::Table;
@@ -8,7 +10,7 @@ use crate::output::{Output, json_name, report};
 use crate::status::Status;
 use crate::{open, time::LocalClock};
 
-/// Show a message's whole life: timers, transactions, retries, and which groups have passed it
+/// Show a message's whole life: timers, transactions, retries, leases, and which groups have passed it
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   mqsilo trace data order-17
@@ -23,13 +25,16 @@ pub struct Trace {
 
 impl Trace {
     pub fn run(self, out: &mut Output) -> anyhow::Result<Status> {
-        let events = open::read_only(&self.store)?.trace(&self.key)?;
+        let store = open::read_only(&self.store)?;
+        let events = store.trace(&self.key)?.into_iter().map(|event| Step::new(event, &store));
+        let mut events = events.collect::<mqsilo::Result<Vec<_>>>()?;
+        events.dedup_by(|later, earlier| later.only_copies(earlier));
         if events.is_empty() {
             report::note(format_args!("no topic has a message with key or id `{}`", self.key));
             return Ok(Status::NothingFound);
         }
         if out.wants_json() {
-            events.iter().try_for_each(|event| out.json_line(event))?;
+            events.iter().try_for_each(|step| step.print_json(out))?;
             return Ok(Status::Done);
         }
         let clock = LocalClock::new();
@@ -41,23 +46,65 @@ impl Trace {
             ("OFFSET", Right),
             ("DETAILS", Left),
         ]);
-        let has_several = events.iter().any(|event| event.uniq_key != events[0].uniq_key);
-        for event in &events {
+        let has_several = events.iter().any(|step| step.event.uniq_key != events[0].event.uniq_key);
+        for step @ Step { event, .. } in &events {
             let time = clock.show(event.store_timestamp);
-            let details = details(event, has_several, &clock);
-            table.row([&time, &json_name(&event.event), &event.topic, &event.queue_id, &event.queue_offset, &details]);
+            let details = details(step, has_several, &clock);
+            table.row([&time, &step.name(), &event.topic, &event.queue_id, &event.queue_offset, &details]);
         }
         table.print(out);
         Ok(Status::Done)
     }
 }
 
-fn details(event: &Event, with_id: bool, clock: &LocalClock) -> String {
+struct Step {
+    event: Event,
+    /// If the event's unit is a work queue's record.
+    job: Option<Job>,
+}
+
+impl Step {
+    fn new(mut event: Event, store: &Store) -> mqsilo::Result<Step> {
+        let job = store.get(event.physical_offset)?.and_then(Job::of_record);
+        if let Some(job) = &job {
+            event.due_timestamp = Some(job.due()).filter(|&due| due > event.store_timestamp);
+            // The queue's own positions say nothing about the job.
+            (event.passed_by, event.awaited_by) = Default::default();
+        }
+        Ok(Step { event, job })
+    }
+
+    fn name(&self) -> String {
+        match self.job.as_ref().filter(|_| self.event.event != EventKind::DeadLetter) {
+            Some(job) => format!("job_{}", job.state().name()),
+            None => json_name(&self.event.event),
+        }
+    }
+
+    /// A job is copied while it waits, which is no step in its life.
+    fn only_copies(&self, earlier: &Step) -> bool {
+        let (Some(job), Some(other)) = (&self.job, &earlier.job) else { return false };
+        (job.id(), job.state(), job.attempt(), job.due()) == (other.id(), other.state(), other.attempt(), other.due())
+    }
+
+    fn print_json(&self, out: &mut Output) -> anyhow::Result<()> {
+        let Some(job) = &self.job else { return out.json_line(&self.event) };
+        let mut line = serde_json::to_value(&self.event)?;
+        line["event"] = json!(self.name());
+        line["attempts"] = json!(job.attempt());
+        line["last_error"] = json!(job.last_error());
+        out.json_line(&line)
+    }
+}
+
+fn details(Step { event, job }: &Step, with_id: bool, clock: &LocalClock) -> String {
     let groups = |what: &str, groups: &[String]| (!groups.is_empty()).then(|| format!("{what} {}", groups.join(", ")));
     let parts = [
         event.uniq_key.as_ref().filter(|_| with_id).map(|id| format!("id {id}")),
         event.real_topic.as_ref().map(|topic| format!("for {topic}")),
         event.due_timestamp.map(|due| format!("due {}", clock.show(due))),
+        job.as_ref().filter(|job| job.attempt() > 0).map(|job| format!("attempt {}", job.attempt())),
+        job.as_ref().and_then(Job::last_error).map(|error| format!("last error: {error}")),
         groups("passed by", &event.passed_by),
         groups("not yet by", &event.awaited_by),
     ];

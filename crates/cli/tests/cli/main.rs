@@ -13,6 +13,7 @@ mod fixtures;
 mod groups;
 mod input;
 mod inspect;
+mod jobs;
 mod layouts;
 mod lookup;
 mod names;

@@ -29,7 +29,7 @@ impl Signal {
         self.is_awaited.load(Ordering::Relaxed)
     }
 
-    fn listen(&self) -> EventListener {
+    pub(crate) fn listen(&self) -> EventListener {
         let listener = self.event.listen();
         self.is_awaited.swap(true, Ordering::AcqRel);
         fence(Ordering::SeqCst);

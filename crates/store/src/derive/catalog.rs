@@ -45,6 +45,8 @@ pub(crate) struct Catalog {
     pub(crate) visible: Watermark,
     /// From here on store timestamps never go backwards, so they can be searched.
     pub(crate) ordered_from: Watermark,
+    /// Where the last pruning would have had the log start, if nothing had held it back.
+    pub(crate) wanted_start: Watermark,
     /// The newest offset at which a topic was deleted.
     last_deletion: Watermark,
     deletion_count: Count,

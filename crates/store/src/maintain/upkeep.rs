@@ -215,6 +215,12 @@ impl Upkeep {
     pub(crate) fn prune(&mut self, retention: &Retention) -> Result<Pruned> {
         let Checkpointer { paths, view, positions, .. } = &self.checkpointer;
         let (start, hold) = retention::new_start(paths, view, positions, retention, &mut self.newest_in)?;
+        if hold.is_some() {
+            let unheld = retention.clone().drop_unread(true);
+            view.catalog
+                .wanted_start
+                .set(retention::new_start(paths, view, positions, &unheld, &mut self.newest_in)?.0);
+        }
         if start == view.log.start() && !self.is_half_pruned {
             return retention::list_expired(view, start, hold);
         }

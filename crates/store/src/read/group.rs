@@ -227,6 +227,14 @@ impl Group {
         self.source.positions.in_queue(topic, &self.name, queue_id)
     }
 
+    /// The topics that the group has subscribed to, sorted.
+    pub fn topics(&self) -> Vec<String> {
+        let all = self.source.positions.all().unwrap_or_default().into_iter();
+        let mut topics = Vec::from_iter(all.filter(|(_, group, _)| *group == self.name).map(|(topic, ..)| topic));
+        topics.sort();
+        topics
+    }
+
     /// How many of a topic's messages lie ahead of the group.
     ///
     /// # Errors

@@ -162,6 +162,18 @@ impl Reader {
         self.signal().wait(|| self.next_or_end()).await
     }
 
+    /// Resolves once more may have come since this call, or the store has closed. It does not borrow the reader, so
+    /// one that several tasks share need not stay locked. Call it first, then read, and wait only if that gave `None`.
+    pub fn arrival(&mut self) -> impl Future<Output = ()> + Send + use<> {
+        let signal = self.signal();
+        let listener = signal.listen();
+        async move {
+            listener.await;
+            // Appends find the signal only while someone holds it.
+            drop(signal);
+        }
+    }
+
     fn signal(&mut self) -> Arc<Signal> {
         let waiters = &self.source.current.waiters;
         if self.durable_only {

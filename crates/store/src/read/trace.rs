@@ -76,11 +76,9 @@ pub struct Event {
 /// In log order.
 pub(crate) fn trace(view: &Arc<View>, positions: &Positions, key_or_id: &str) -> Result<Vec<Event>> {
     let mut units = with_key(view, key_or_id)?;
-    if units.is_empty()
-        && let Some(unit) = with_id(view, key_or_id)?
-    {
+    if let Some(unit) = with_id(view, key_or_id)? {
         // The copies that a broker makes keep the `UNIQ_KEY`.
-        units = unit.uniq_key().map(|id| with_key(view, &id)).transpose()?.unwrap_or_default();
+        units.extend(unit.uniq_key().map(|id| with_key(view, &id)).transpose()?.unwrap_or_default());
         units.insert(unit.physical_offset(), unit);
     }
     let groups = positions.all().unwrap_or_default();

@@ -81,14 +81,21 @@ impl<'a> Transaction<'a> {
         self.with_move(group, group.move_to(topic, Some(queue_id), ResetTo::Offset(next.into())))
     }
 
-    fn with_move(mut self, group: &Group, wanted: Result<Move>) -> Self {
-        self.committer = self.committer.and_then(|committer| {
-            if !group.is_of(&committer.source) {
-                return Err(Error::new(ErrorKind::InvalidInput, "the group belongs to another store"));
-            }
-            self.moves.push(wanted?);
+    fn with_move(self, group: &Group, wanted: Result<Move>) -> Self {
+        let mut this = self.in_store_of(group);
+        this.committer = this.committer.and_then(|committer| {
+            this.moves.push(wanted?);
             Ok(committer)
         });
+        this
+    }
+
+    /// Makes the commit fail unless the transaction was begun on the store that `group` belongs to. It is for code that
+    /// adds to a transaction that it was handed.
+    pub fn in_store_of(mut self, group: &Group) -> Self {
+        let foreign =
+            || Error::new(ErrorKind::InvalidInput, "the transaction and the group belong to different stores");
+        self.committer = self.committer.and_then(|own| group.is_of(&own.source).then_some(own).ok_or_else(foreign));
         self
     }
 

@@ -7,6 +7,7 @@ mod crowds;
 mod durable;
 pub(super) mod files;
 mod growth;
+mod jobs;
 mod latency;
 mod lookup;
 mod operator;
@@ -42,6 +43,8 @@ pub enum Group {
     Durable,
     /// Durable transactions by 1 and 64 writers, against SQLite
     Transactions,
+    /// The work queue against one on SQLite, and with 10 million scheduled jobs
+    Jobs,
     /// Reading queues, scanning the log, and lookups in a small store
     Read,
     /// Lookups among 20 million keys
@@ -79,6 +82,7 @@ impl Group {
             Self::Latency => latency::measure,
             Self::Durable => durable::measure,
             Self::Transactions => durable::measure_transactions,
+            Self::Jobs => jobs::measure,
             Self::Read => read::measure,
             Self::Lookup => lookup::measure,
             Self::IndexFiles => lookup::measure_many_files,

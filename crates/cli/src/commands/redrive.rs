@@ -1,0 +1,36 @@
+use std::path::PathBuf;
+
+use serde_json::json;
+
+use crate::open;
+use crate::output::{Output, counted};
+use crate::status::Status;
+
+/// Send a work queue's dead letters back to its workers
+#[derive(clap::Args)]
+#[command(after_help = "Each starts again at its first attempt, once the application runs.
+
+Examples:
+  mqsilo read data -t %DLQ%mailer
+  mqsilo redrive data --group mailer")]
+pub struct Redrive {
+    /// The store's directory
+    store: PathBuf,
+    /// The work queue's group
+    #[arg(long, value_name = "NAME")]
+    group: String,
+}
+
+impl Redrive {
+    pub fn run(self, out: &mut Output) -> anyhow::Result<Status> {
+        let store = open::existing(&self.store)?;
+        let jobs = mqsilo_workqueue::redrive(&store, &self.group)?;
+        store.close()?;
+        if out.wants_json() {
+            out.json_line(&json!({ "group": self.group, "jobs": jobs }))?;
+        } else {
+            out.line(format_args!("sent back {}", counted(jobs, "dead letter")));
+        }
+        Ok(Status::Done)
+    }
+}

@@ -1,0 +1,103 @@
+//! What the queue writes: a copy of a job with a new stamp, or a note about one.
+
+use std::borrow::Cow;
+
+use mqsilo::Message;
+
+use crate::job::{Job, JobState, LAST_ERROR, STAMP, Stamp};
+
+const UNIQ_KEY: &str = "UNIQ_KEY";
+const UNIT_CRC: &str = "__CRC32#";
+/// RocketMQ's name for the topic that a dead letter came from.
+const ORIGIN: &str = "RETRY_TOPIC";
+const MAX_ERROR_BYTES: usize = 1000;
+/// The format's 32,767, less the room for all that a copy adds.
+const MAX_PROPERTY_BYTES: usize = 31_000;
+
+pub(crate) struct Record<'a> {
+    pub(crate) lane: u32,
+    pub(crate) stamp: Stamp,
+    job: Option<&'a Job>,
+    properties: Vec<(Cow<'a, str>, Cow<'a, str>)>,
+    dedup_id: Option<String>,
+}
+
+impl<'a> Record<'a> {
+    /// It names no job, so that a trace does not show it.
+    pub(crate) fn note(lane: u32, stamp: Stamp) -> Self {
+        Self { lane, stamp, job: None, properties: vec![(STAMP.into(), stamp.to_string().into())], dedup_id: None }
+    }
+
+    /// A job that [cannot be copied](can_be_copied) keeps the properties that fit.
+    pub(crate) fn copy(lane: u32, job: &'a Job, stamp: Stamp) -> Self {
+        let mut record = Self { job: Some(job), ..Self::note(lane, stamp) };
+        let mut room = MAX_PROPERTY_BYTES;
+        let fits =
+            |pair: &(Cow<'_, str>, Cow<'_, str>)| room.checked_sub(len_of(pair)).map(|left| room = left).is_some();
+        record.properties.extend(own_properties(job).filter(fits));
+        record.properties.extend(job.last_error().map(|error| (LAST_ERROR.into(), error)));
+        if record.properties.iter().all(|(name, _)| name != UNIQ_KEY) {
+            record.properties.push((UNIQ_KEY.into(), job.message.offset_msg_id().to_string().into()));
+        }
+        record
+    }
+
+    pub(crate) fn with_error(self, error: &str) -> Self {
+        let clean = error.chars().map(|letter| if letter.is_control() && letter != '\n' { ' ' } else { letter });
+        let mut len = 0;
+        let fits = |letter: &char| {
+            len += letter.len_utf8();
+            len <= MAX_ERROR_BYTES
+        };
+        self.with(LAST_ERROR, clean.take_while(fits).collect())
+    }
+
+    pub(crate) fn with_origin(self, topic: &str) -> Self {
+        self.with(ORIGIN, topic.to_owned())
+    }
+
+    /// A transaction whose dedup ids are all repeats stores nothing. One that is new keeps this record from that fate.
+    pub(crate) fn with_new_id(mut self) -> Self {
+        let Stamp { subject, attempts, .. } = self.stamp;
+        self.dedup_id = Some(format!("job-{subject}-{attempts}"));
+        self.with(UNIQ_KEY, String::new())
+    }
+
+    /// An empty value removes the property.
+    fn with(mut self, name: &'static str, value: String) -> Self {
+        self.properties.retain(|(own, _)| own != name);
+        self.properties.extend((!value.is_empty()).then(|| (name.into(), value.into())));
+        self
+    }
+
+    pub(crate) fn message<'m>(&'m self, topic: &'m str, queue_id: u32) -> Message<'m> {
+        let has_ended = matches!(self.stamp.state, JobState::Acknowledged | JobState::Cancelled);
+        let mut message = match self.job.map(Job::message).filter(|_| !has_ended) {
+            Some(first) => Message::new(topic, first.body())
+                .flag(first.flag())
+                .sys_flag(first.sys_flag())
+                .born_at(first.born_timestamp())
+                .born_host(first.born_host()),
+            None => Message::new(topic, ""),
+        };
+        message =
+            message.queue(queue_id).reconsume_times(self.stamp.attempts.try_into().unwrap_or(i32::MAX)).copied(true);
+        message = self.properties.iter().fold(message, |message, (name, value)| message.property(name, value));
+        self.dedup_id.iter().fold(message, |message, id| message.dedup_id(id))
+    }
+}
+
+/// Whether a copy has room for all its properties.
+pub(crate) fn can_be_copied(job: &Job) -> bool {
+    // A byte that is not UTF-8 takes three in a copy.
+    3 * job.message.raw_properties().len() <= MAX_PROPERTY_BYTES
+        || own_properties(job).map(|pair| len_of(&pair)).sum::<usize>() <= MAX_PROPERTY_BYTES
+}
+
+fn own_properties(job: &Job) -> impl Iterator<Item = (Cow<'_, str>, Cow<'_, str>)> {
+    job.message.properties().filter(|(name, _)| ![STAMP, LAST_ERROR, UNIT_CRC].contains(&&**name))
+}
+
+fn len_of((name, value): &(Cow<'_, str>, Cow<'_, str>)) -> usize {
+    name.len() + value.len() + 2
+}

@@ -1,0 +1,116 @@
+//! What a work queue does by itself: it follows the clock, and lets go of the log.
+
+use mqsilo::{PhysicalOffset, Store, Timestamp};
+
+use super::State;
+use crate::Result;
+use crate::active::Entry;
+use crate::job::Job;
+use crate::lanes::{CANCELLED, DEAD, DROPPED, JOURNAL};
+use crate::options::later;
+use crate::record::Record;
+
+/// Opening reads the journal from the oldest open job's record on. A job is copied forward once that is this many
+/// records back, and four more for each open job.
+const MAX_JOURNAL_LAG: u64 = 20_000;
+const MAX_RENEWED_AT_ONCE: usize = 256;
+
+/// Open jobs are copied out of the part of the log that retention wants to drop. If they are more than retention would
+/// keep, that would never end. So the copies may come to only half of what is written otherwise.
+#[derive(Debug)]
+pub(super) struct Allowance {
+    bytes: u64,
+    /// The log's end when `bytes` was last brought up to date.
+    counted_to: PhysicalOffset,
+}
+
+impl Allowance {
+    pub(super) fn new(store: &Store) -> Self {
+        Self { bytes: 0, counted_to: store.log_range().start }
+    }
+}
+
+impl State {
+    /// Does a bounded amount of work, and says whether more is left.
+    pub(crate) fn upkeep(&mut self) -> Result<bool> {
+        let now = self.options.now();
+        self.end_leases_that_ran_out(now)?;
+        self.turn_wheel(now.wall)?;
+        let has_copied = self.forget_dead(now.wall)? | self.copy_forward(now.wall)?;
+        Ok(has_copied || !self.wheel_rests.contains(&now.wall))
+    }
+
+    /// Moves the group past the records that are no longer needed, so that retention can drop them.
+    pub(crate) fn let_go(&mut self) -> Result<()> {
+        let oldest = self.active.iter().next().map(|entry| entry.record.0);
+        for (id, needed_from) in [(JOURNAL, oldest), (CANCELLED, None), (DROPPED, None)] {
+            let lane = self.lanes.lane(id);
+            lane.next = needed_from.unwrap_or(lane.end);
+        }
+        let (store, lagging) = (self.store.clone(), self.lanes.uncommitted());
+        if !lagging.is_empty() {
+            self.lanes.write(store.transaction(), &[], &lagging)?;
+        }
+        Ok(())
+    }
+
+    fn forget_dead(&mut self, now: Timestamp) -> Result<bool> {
+        let Some(time) = self.options.keep_dead_for else { return Ok(false) };
+        let store = self.store.clone();
+        let has_expired = !self.lanes.pop_batch(&store, DEAD, |job| later(job.stamp.since, time) <= now)?.is_empty();
+        if has_expired {
+            self.lanes.write(store.transaction(), &[], &[DEAD])?;
+        }
+        Ok(has_expired)
+    }
+
+    fn copy_forward(&mut self, now: Timestamp) -> Result<bool> {
+        let log = self.store.log_range();
+        let earned = (log.end.get() - self.allowance.counted_to.get()) / 2;
+        self.allowance.bytes = (self.allowance.bytes + earned).min(log.end.get() - log.start.get());
+        let held = self.store.held_range();
+        let before = if self.allowance.bytes > 0 && !held.is_empty() { held.end } else { PhysicalOffset::ZERO };
+        let copied = self.copy_forward_from(before, now);
+        self.allowance.counted_to = self.store.log_range().end;
+        copied
+            .inspect(|&bytes| self.allowance.bytes = self.allowance.bytes.saturating_sub(bytes))
+            .map(|bytes| bytes > 0)
+    }
+
+    /// Copies one batch of the jobs that lie before `before`, and returns their size.
+    fn copy_forward_from(&mut self, before: PhysicalOffset, now: Timestamp) -> Result<u64> {
+        let is_old = |job: &Job| job.message.physical_offset() < before;
+        let mut bytes = self.renew_active(before)?;
+        for lane in self.lanes.of_wheel().into_iter().filter(|_| before.get() > 0) {
+            if bytes == 0 {
+                bytes = self.file_again(lane, now, is_old)?;
+            }
+        }
+        if bytes == 0 && before.get() > 0 {
+            let store = self.store.clone();
+            let dead = self.lanes.pop_batch(&store, DEAD, is_old)?;
+            bytes = dead.iter().map(|job| u64::from(job.message.size())).sum();
+            let records = Vec::from_iter(dead.iter().map(|job| Record::copy(DEAD, job, job.stamp)));
+            if bytes > 0 {
+                self.lanes.write(store.transaction(), &records, &[DEAD])?;
+            }
+        }
+        Ok(bytes)
+    }
+
+    fn renew_active(&mut self, before: PhysicalOffset) -> Result<u64> {
+        let lagging = self.lanes.lane(JOURNAL).end.saturating_sub(MAX_JOURNAL_LAG + 4 * self.active.len() as u64);
+        let old = self.active.iter().take_while(|entry| entry.record.0 < lagging || entry.record.1 < before);
+        let old = Vec::from_iter(old.take(MAX_RENEWED_AT_ONCE).map(|entry| (entry.job.clone(), entry.deadline)));
+        let (store, mut bytes) = (self.store.clone(), 0);
+        for (job, deadline) in old {
+            let receipt = self.lanes.write(store.transaction(), &[Record::copy(JOURNAL, &job, job.stamp)], &[])?[0];
+            // The old message would keep its segment on the disk.
+            let copy = store.get(receipt.physical_offset()).ok().flatten().and_then(Job::of_record);
+            let record = (receipt.queue_offset().get(), receipt.physical_offset());
+            self.active.put(Entry { job: copy.unwrap_or(job), record, deadline });
+            bytes += u64::from(receipt.size());
+        }
+        Ok(bytes)
+    }
+}

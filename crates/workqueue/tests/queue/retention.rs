@@ -1,0 +1,83 @@
+//! What a work queue keeps of the log.
+
+use mqsilo::{Message, Retention};
+use mqsilo_workqueue::Options;
+
+use crate::rig::{DAY, Rig, SEGMENT_BYTES, TOPIC};
+
+const KEPT: u64 = 4 * SEGMENT_BYTES;
+
+/// Runs many times the limit through the queue. Returns the log's largest size.
+fn churn(rig: &Rig) -> u64 {
+    let round = |_| {
+        for _ in 0..40 {
+            rig.add(&"x".repeat(500));
+            rig.take().unwrap().ack().unwrap();
+        }
+        rig.store.prune(&Retention::new().keep_bytes(KEPT)).unwrap();
+        rig.store.log_range().end.get() - rig.store.log_range().start.get()
+    };
+    (0..40).map(round).max().unwrap()
+}
+
+#[test]
+fn a_few_old_jobs_of_each_kind_stay_and_do_not_hold_the_log_back() {
+    let mut rig = Rig::new(Options::new().ordered_by_key(true).lease_time(2 * DAY));
+    rig.queue.schedule(Message::new(TOPIC, "tomorrow"), rig.after(DAY)).unwrap();
+    let cancelled = rig.queue.schedule(Message::new(TOPIC, "never"), rig.after(DAY)).unwrap();
+    assert!(rig.queue.cancel(&cancelled).unwrap());
+    rig.add("dead");
+    rig.take().unwrap().reject("no").unwrap();
+    rig.store.append_batch(&["leased", "waiting"].map(|body| Message::new(TOPIC, body).key("k"))).unwrap();
+    let _leased = rig.take().unwrap();
+
+    assert!(churn(&rig) <= KEPT + 2 * SEGMENT_BYTES);
+    assert!(rig.store.log_range().start.get() > 5 * KEPT);
+    rig.crash();
+    assert_eq!(rig.queue.redrive().unwrap(), 1);
+    rig.clock.advance(DAY);
+    let drained = std::iter::from_fn(|| rig.take().map(|job| job.ack().map(|()| job.body().to_vec()).unwrap()));
+    assert_eq!(drained.collect::<Vec<_>>().join(&b' '), b"leased waiting dead tomorrow");
+}
+
+#[test]
+fn more_open_jobs_than_the_limit_all_stay_and_are_not_copied_for_ever() {
+    let rig = Rig::new(Options::new());
+    let body = "x".repeat(1000);
+    (0..1000).for_each(|_| drop(rig.queue.schedule(Message::new(TOPIC, &body), rig.after(DAY)).unwrap()));
+    let written = rig.store.log_range().end.get();
+    for _ in 0..20 {
+        rig.store.prune(&Retention::new().keep_bytes(KEPT)).unwrap();
+        rig.queue.tick().unwrap();
+    }
+    assert!(rig.store.log_range().end.get() < 2 * written);
+    rig.clock.advance(DAY);
+    assert_eq!(std::iter::from_fn(|| rig.take().map(|job| job.ack().unwrap())).count(), 1000);
+}
+
+#[test]
+fn dead_letters_stay_for_the_time_that_is_set() {
+    let rig = Rig::new(Options::new().keep_dead_for(DAY));
+    rig.add("dead");
+    rig.take().unwrap().reject("no").unwrap();
+    rig.clock.advance(DAY / 2);
+    churn(&rig);
+    assert_eq!(rig.queue.dead_letters().next().unwrap().unwrap().last_error().as_deref(), Some("no"));
+    rig.clock.advance(DAY / 2);
+    assert_eq!(rig.counts(), [0; 4]);
+    churn(&rig);
+    assert_eq!(rig.store.read_topic("%DLQ%workers").count(), 0);
+}
+
+#[test]
+fn a_long_lease_does_not_make_the_next_opening_read_the_whole_journal() {
+    let rig = Rig::new(Options::new());
+    rig.add("slow");
+    let _slow = rig.take().unwrap();
+    for _ in 0..10_100 {
+        rig.add("");
+        rig.queue.take().unwrap().unwrap().ack().unwrap();
+    }
+    rig.queue.tick().unwrap();
+    assert_eq!(rig.store.group("workers").unwrap().lag("%JOBS%workers").unwrap(), 1);
+}

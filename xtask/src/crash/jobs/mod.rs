@@ -1,0 +1,39 @@
+//! A work queue with failing, slow and scheduled jobs, under kills and power cuts.
+//!
+//! A job's body is its name. Most are acknowledged together with a result of that name, which must be stored once.
+
+mod kills;
+mod power_cuts;
+
+use std::collections::BTreeSet;
+
+use anyhow::{Result, ensure};
+use mqsilo::{ErrorKind, Message, Store};
+use mqsilo_workqueue::{Job, Lease};
+
+pub use kills::{run as kill, work_until_killed};
+pub use power_cuts::run as cut_power;
+
+const TOPIC: &str = "jobs";
+const GROUP: &str = "workers";
+const RESULTS: &str = "results";
+const MAX_ATTEMPTS: u32 = 3;
+
+fn name_of(job: &Job) -> String {
+    String::from_utf8_lossy(job.body()).into_owned()
+}
+
+fn ack_with_result(lease: &Lease, store: &Store) -> mqsilo_workqueue::Result<()> {
+    lease.ack_with(store.transaction().append(Message::new(RESULTS, lease.body()))).map(drop)
+}
+
+/// The names of the jobs that have a result.
+fn results(store: &Store) -> Result<BTreeSet<String>> {
+    let mut names = BTreeSet::new();
+    let is_lost = |read: &mqsilo::Result<_>| read.as_ref().is_err_and(|error| error.kind() == ErrorKind::Expired);
+    for result in store.read_topic(RESULTS).filter(|read| !is_lost(read)) {
+        let name = String::from_utf8(result?.body().to_vec())?;
+        ensure!(names.insert(name.clone()), "the job {name} has two results");
+    }
+    Ok(names)
+}
