@@ -114,6 +114,19 @@ impl<'a> Message<'a> {
         if self.properties.contains(&(UNIQ_KEY, id)) { self } else { self.property(UNIQ_KEY, id) }
     }
 
+    /// Keeps the [dedup id](Self::dedup_id), but has the message stored even if it is a repeat.
+    pub fn allow_repeat(mut self) -> Self {
+        self.has_dedup_id = false;
+        self
+    }
+
+    /// How many bytes the body, keys, tag and properties take, with a separator after each name and value.
+    pub fn contents_len(&self) -> usize {
+        let properties = self.properties.iter().flat_map(|&(name, value)| [name, value]);
+        let texts = self.keys.iter().copied().chain([self.tag]).chain(properties);
+        self.body.len() + self.raw_properties.len() + texts.map(|text| text.len() + 1).sum::<usize>()
+    }
+
     #[doc(hidden)]
     #[inline]
     pub fn given_dedup_id(&self) -> Option<&'a str> {

@@ -98,7 +98,7 @@ pub struct Job {
     pub(crate) message: StoredMessage,
     pub(crate) stamp: Stamp,
     /// Whether `message` is the queue's copy, and not the one from the topic.
-    is_copy: bool,
+    pub(crate) is_copy: bool,
 }
 
 impl Job {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use mqsilo::{ErrorKind, Group, Reader, Receipt, Store, StoredMessage, Transaction};
 
 use crate::job::{DEAD_PREFIX, JOBS_PREFIX, Job, JobState, Stamp};
-use crate::record::Record;
+use crate::record::{Record, do_properties_fit};
 use crate::{Error, Result};
 
 /// The jobs that are leased or wait for their key.
@@ -25,6 +25,10 @@ const MAX_BATCH_JOBS: usize = 256;
 const MAX_BATCH_BYTES: u64 = 1 << 20;
 /// The most that a record takes beside its job.
 const RECORD_BYTES: u64 = 256;
+/// The most that a write of one job takes beside its contents: a header, a stamp, an error, a note and a position.
+const HEADROOM_BYTES: u64 = 2500;
+/// The store takes no more in one write, however large its segments are.
+const MAX_WRITE_BYTES: u64 = 128 << 20;
 
 #[derive(Debug)]
 pub(crate) struct Lanes {
@@ -33,6 +37,8 @@ pub(crate) struct Lanes {
     pub(crate) dead_topic: String,
     lanes: BTreeMap<u32, Lane>,
     batch_bytes: u64,
+    /// Of a new job's body and properties.
+    pub(crate) max_contents_bytes: usize,
 }
 
 #[derive(Debug, Default)]
@@ -60,6 +66,7 @@ impl Lanes {
             group: store.group(group)?,
             lanes: BTreeMap::new(),
             batch_bytes: (stats.segment_bytes / 4).min(MAX_BATCH_BYTES),
+            max_contents_bytes: stats.segment_bytes.min(MAX_WRITE_BYTES).saturating_sub(HEADROOM_BYTES) as usize,
         };
         for queue in stats.queues {
             let id = if queue.topic == lanes.dead_topic && queue.queue_id == 0 { DEAD } else { queue.queue_id };
@@ -78,6 +85,15 @@ impl Lanes {
         let is_own =
             |topic: &String| [&self.jobs_topic, &self.dead_topic].contains(&topic) || topic.starts_with("%RETRY%");
         self.group.topics().into_iter().filter(|topic| !is_own(topic)).collect()
+    }
+
+    /// Whether some later copy of a new job might not fit in one write.
+    pub(crate) fn is_too_large(&self, job: &Job) -> bool {
+        !job.is_copy && job.body().len() + job.message.raw_properties().len() > self.max_contents_bytes
+    }
+
+    pub(crate) fn can_copy(&self, job: &Job) -> bool {
+        !self.is_too_large(job) && do_properties_fit(job)
     }
 
     pub(crate) fn place_of(&self, lane: u32) -> (&str, u32) {

@@ -92,7 +92,7 @@ impl Options {
         self
     }
 
-    /// How long dead letters are kept from retention, and can be sent back. By default, until they are sent back.
+    /// How long dead letters are at least kept from retention, and can be sent back. By default, until they are sent back.
     pub fn keep_dead_for(mut self, time: Duration) -> Self {
         self.keep_dead_for = Some(time);
         self

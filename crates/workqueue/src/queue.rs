@@ -57,10 +57,10 @@ impl WorkQueue {
     /// Adds a job that is not handed out before `due`, and returns its id. It is only for this queue, and not for the
     /// topic's other readers. It survives a kill at once, and a power cut after [`Store::sync`].
     ///
-    /// With a [dedup id](Message::dedup_id), that is its id, and a repeat adds nothing.
+    /// With a [dedup id](Message::dedup_id), that is its id, and a repeat adds nothing unless the job was cancelled.
     ///
     /// # Errors
-    /// The message is for another topic, `due` is not in the years 1970 to 9999, or as for [`Store::append`].
+    /// The message is for another topic or nearly fills a segment, `due` is not in the years 1970 to 9999, or as for [`Store::append`].
     pub fn schedule(&self, message: Message<'_>, due: impl Into<Timestamp>) -> Result<String> {
         self.0.shared.change(|state| state.schedule(message, due.into()))
     }
@@ -141,9 +141,14 @@ impl WorkQueue {
     /// The store cannot be read or written. Each letter is then either still dead or ready.
     pub fn redrive(&self) -> Result<u64> {
         let Handle { shared, options, .. } = &*self.0;
-        let end = shared.change(|state| state.lanes.lane(DEAD).end);
+        let end = shared.change(|state| {
+            state.redrives += 1;
+            state.lanes.lane(DEAD).end
+        });
         let batch = || shared.change(|state| state.lanes.redrive(&shared.store, end, options.now().wall));
-        std::iter::repeat_with(batch).take_while(|sent| !matches!(sent, Ok(0))).sum()
+        let sent = std::iter::repeat_with(batch).take_while(|sent| !matches!(sent, Ok(0))).sum();
+        shared.change(|state| state.redrives -= 1);
+        sent
     }
 
     /// Hands out no more jobs, and waits until every lease has ended or run out. Says whether that came within `timeout`.

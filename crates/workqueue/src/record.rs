@@ -20,17 +20,20 @@ pub(crate) struct Record<'a> {
     job: Option<&'a Job>,
     properties: Vec<(Cow<'a, str>, Cow<'a, str>)>,
     dedup_id: Option<String>,
+    pub(crate) has_body: bool,
 }
 
 impl<'a> Record<'a> {
     /// It names no job, so that a trace does not show it.
     pub(crate) fn note(lane: u32, stamp: Stamp) -> Self {
-        Self { lane, stamp, job: None, properties: vec![(STAMP.into(), stamp.to_string().into())], dedup_id: None }
+        let properties = vec![(STAMP.into(), stamp.to_string().into())];
+        Self { lane, stamp, job: None, properties, dedup_id: None, has_body: false }
     }
 
-    /// A job that [cannot be copied](can_be_copied) keeps the properties that fit.
+    /// A job whose [properties do not fit](do_properties_fit) keeps the properties that fit.
     pub(crate) fn copy(lane: u32, job: &'a Job, stamp: Stamp) -> Self {
-        let mut record = Self { job: Some(job), ..Self::note(lane, stamp) };
+        let has_body = !matches!(stamp.state, JobState::Acknowledged | JobState::Cancelled);
+        let mut record = Self { job: Some(job), has_body, ..Self::note(lane, stamp) };
         let mut room = MAX_PROPERTY_BYTES;
         let fits =
             |pair: &(Cow<'_, str>, Cow<'_, str>)| room.checked_sub(len_of(pair)).map(|left| room = left).is_some();
@@ -59,7 +62,7 @@ impl<'a> Record<'a> {
     /// A transaction whose dedup ids are all repeats stores nothing. One that is new keeps this record from that fate.
     pub(crate) fn with_new_id(mut self) -> Self {
         let Stamp { subject, attempts, .. } = self.stamp;
-        self.dedup_id = Some(format!("job-{subject}-{attempts}"));
+        self.dedup_id = Some(format!("MQSILO_ACK_{subject}_{attempts}"));
         self.with(UNIQ_KEY, String::new())
     }
 
@@ -71,8 +74,7 @@ impl<'a> Record<'a> {
     }
 
     pub(crate) fn message<'m>(&'m self, topic: &'m str, queue_id: u32) -> Message<'m> {
-        let has_ended = matches!(self.stamp.state, JobState::Acknowledged | JobState::Cancelled);
-        let mut message = match self.job.map(Job::message).filter(|_| !has_ended) {
+        let mut message = match self.job.map(Job::message).filter(|_| self.has_body) {
             Some(first) => Message::new(topic, first.body())
                 .flag(first.flag())
                 .sys_flag(first.sys_flag())
@@ -88,7 +90,7 @@ impl<'a> Record<'a> {
 }
 
 /// Whether a copy has room for all its properties.
-pub(crate) fn can_be_copied(job: &Job) -> bool {
+pub(crate) fn do_properties_fit(job: &Job) -> bool {
     // A byte that is not UTF-8 takes three in a copy.
     3 * job.message.raw_properties().len() <= MAX_PROPERTY_BYTES
         || own_properties(job).map(|pair| len_of(&pair)).sum::<usize>() <= MAX_PROPERTY_BYTES

@@ -82,6 +82,8 @@ impl Shared {
         let mut guarded = self.lock();
         let Guarded { state, arrival, .. } = &mut *guarded;
         if will_wait {
+            // Dropped later, it would pass a notification that it has had on to the next one.
+            *arrival = None;
             let mut next = Box::pin(state.source.arrival());
             if next.as_mut().poll(&mut Context::from_waker(&Waker::from(self.work.clone()))).is_ready() {
                 self.work.0.notify(1);
@@ -99,6 +101,7 @@ impl Shared {
         taken
     }
 
+    /// Any wait on a store fails once that is closed, and this one needs no reader.
     fn none_unless_closed(&self) -> Result<Option<Job>> {
         Ok(self.store.wait_for_room(Duration::ZERO).map(|_| None)?)
     }
@@ -141,7 +144,7 @@ impl Shared {
             }
             let mut outcome = guarded.state.upkeep();
             if Instant::now() >= let_go_at {
-                outcome = outcome.and_then(|has_more| guarded.state.let_go().map(|()| has_more));
+                outcome = guarded.state.let_go().and(outcome);
                 let_go_at = Instant::now() + TICK;
             }
             let wait = match outcome {
@@ -157,7 +160,8 @@ impl Shared {
             };
             let planned = *guarded.planned.insert(Instant::now() + wait);
             drop(guarded);
-            self.work.0.notify(1);
+            // The worker that was woken last may be a future that nobody polls.
+            self.work.0.notify_additional(1);
             self.drained.notify(usize::MAX);
             replanned.wait_deadline(planned);
         }

@@ -46,6 +46,8 @@ pub(crate) struct State {
     /// While the clock is in here, no job leaves its lane of the wheel.
     wheel_rests: Range<Timestamp>,
     allowance: Allowance,
+    /// While dead letters are sent back, none is copied to the end of their lane, where it would be missed.
+    pub(crate) redrives: usize,
     pub(crate) is_shut_down: bool,
 }
 
@@ -69,6 +71,7 @@ impl State {
             lanes,
             wheel_rests: Range::default(),
             allowance: Allowance::new(store),
+            redrives: 0,
             is_shut_down: false,
         })
     }

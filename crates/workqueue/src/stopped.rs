@@ -33,35 +33,44 @@ pub struct OpenJob {
 }
 
 /// The open jobs of all work queues, but for the messages that are still unread in their topics. The store may be
-/// read-only.
-///
-/// # Errors
-/// The store cannot be read.
-pub fn open_jobs(store: &Store) -> Result<Vec<OpenJob>> {
-    let mut open = Vec::new();
-    for group in store.topics().iter().filter_map(|topic| topic.strip_prefix(JOBS_PREFIX)) {
-        let lanes = Lanes::open(store, group)?;
-        // A copy of a store has the records, and no group that could tell which of them still count.
-        let Some(topic) = lanes.other_topics().pop() else { continue };
-        let describe = |job: &Job| OpenJob {
-            group: group.to_owned(),
-            topic: topic.clone(),
-            id: job.id().into_owned(),
-            keys: job.message.keys().map(Into::into).collect(),
-            state: job.state(),
-            attempts: job.attempt(),
-            due: job.due(),
-            physical_offset: job.message.physical_offset(),
-        };
-        open.extend(Active::read(store, &lanes, false)?.iter().map(|entry| describe(&entry.job)));
-        for lane in lanes.of_wheel().into_iter().chain([DUE]) {
-            let mut reader = lanes.read(store, lane);
-            while let Some(job) = next_job(&mut reader)? {
-                open.extend((!lanes.is_cancelled(store, &job)?).then(|| describe(&job)));
+/// read-only. It yields an error where the store cannot be read.
+pub fn open_jobs(store: &Store) -> impl Iterator<Item = Result<OpenJob>> {
+    let groups = store.topics().into_iter().filter_map(|topic| Some(topic.strip_prefix(JOBS_PREFIX)?.to_owned()));
+    groups.flat_map(|group| {
+        let jobs = open_jobs_of(store, group);
+        let error = jobs.as_ref().err().cloned().map(Err);
+        jobs.ok().flatten().into_iter().flatten().chain(error)
+    })
+}
+
+fn open_jobs_of(store: &Store, group: String) -> Result<Option<impl Iterator<Item = Result<OpenJob>>>> {
+    let lanes = Lanes::open(store, &group)?;
+    // A copy of a store has the records, and no group that could tell which of them still count.
+    let Some(topic) = lanes.other_topics().pop() else { return Ok(None) };
+    let active = Vec::from_iter(Active::read(store, &lanes, false)?.iter().map(|entry| Ok(entry.job.clone())));
+    let mut readers = Vec::from_iter(lanes.of_wheel().into_iter().chain([DUE]).map(|lane| lanes.read(store, lane)));
+    let mut next_filed = move || {
+        while let Some(reader) = readers.last_mut() {
+            match next_job(reader).inspect_err(|_| readers.clear())? {
+                Some(job) if lanes.is_cancelled(store, &job)? => {}
+                Some(job) => return Ok(Some(job)),
+                None => drop(readers.pop()),
             }
         }
-    }
-    Ok(open)
+        Ok(None)
+    };
+    let describe = move |job: Job| OpenJob {
+        group: group.clone(),
+        topic: topic.clone(),
+        id: job.id().into_owned(),
+        keys: job.message.keys().map(Into::into).collect(),
+        state: job.state(),
+        attempts: job.attempt(),
+        due: job.due(),
+        physical_offset: job.message.physical_offset(),
+    };
+    let jobs = active.into_iter().chain(std::iter::from_fn(move || next_filed().transpose()));
+    Ok(Some(jobs.map(move |job: Result<Job>| job.map(&describe))))
 }
 
 /// Like [`WorkQueue::redrive`](crate::WorkQueue::redrive), for a work queue that is not open.

@@ -1,6 +1,7 @@
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use mqsilo::{PendingKind, PhysicalOffset, Timestamp};
+use mqsilo::{PendingKind, PhysicalOffset, Store, Timestamp};
 use mqsilo_workqueue::{OpenJob, open_jobs};
 use serde::Serialize;
 
@@ -9,6 +10,8 @@ use crate::output::table::Table;
 use crate::output::{Output, json_name, report};
 use crate::status::Status;
 use crate::{open, time::LocalClock};
+
+const MAX_JOBS: usize = 100_000;
 
 /// List what a broker or a work queue still has to deliver or resolve
 #[derive(clap::Args)]
@@ -65,7 +68,7 @@ impl Pending {
     pub fn run(self, out: &mut Output) -> anyhow::Result<Status> {
         let store = open::read_only(&self.store)?;
         let mut pending = Vec::from_iter(store.pending()?.into_iter().map(Row::from));
-        pending.extend(open_jobs(&store)?.into_iter().map(Row::from));
+        pending.extend(soonest_jobs(&store)?.into_iter().map(Row::from));
         pending.sort_by_key(|message| message.due_timestamp);
         if pending.is_empty() {
             report::note("nothing is pending");
@@ -83,6 +86,23 @@ impl Pending {
         }
         Ok(Status::Done)
     }
+}
+
+/// A work queue can hold far more jobs than fit in memory.
+fn soonest_jobs(store: &Store) -> anyhow::Result<Vec<OpenJob>> {
+    let (mut soonest, mut left_out) = (BTreeMap::new(), 0u64);
+    for job in open_jobs(store) {
+        let job = job?;
+        soonest.insert((job.due, job.physical_offset), job);
+        if soonest.len() > MAX_JOBS {
+            soonest.pop_last();
+            left_out += 1;
+        }
+    }
+    if left_out > 0 {
+        report::note(format_args!("{left_out} more jobs are due later, and are not listed"));
+    }
+    Ok(soonest.into_values().collect())
 }
 
 /// Names a pending message within a sentence.

@@ -9,7 +9,7 @@ use crate::active::Entry;
 use crate::job::{Job, JobState, Stamp};
 use crate::lanes::{DEAD, DUE, JOURNAL, next_intact};
 use crate::options::{Now, later, possible};
-use crate::record::{Record, can_be_copied};
+use crate::record::Record;
 use crate::{Error, ErrorKind, Result};
 
 /// How many jobs may wait for their keys, which bounds the memory and the time to open.
@@ -82,7 +82,7 @@ impl State {
             // The store's time can be ahead of the clock, and a message of the topic is due at once.
             job.stamp.due = job.stamp.due.min(now.wall);
         }
-        if job.stamp.due > now.wall || !can_be_copied(&job) {
+        if job.stamp.due > now.wall || !self.lanes.can_copy(&job) {
             let record = self.filed(&job, job.stamp.due, now.wall);
             return self.lanes.write(transaction, &[record], lane.as_slice()).map(|_| None);
         }

@@ -1,13 +1,15 @@
 //! Puts jobs into the wheel, moves them on, and cancels them.
 
-use mqsilo::{Message, MessageId, Timestamp};
+use mqsilo::{Message, MessageId, Receipt, Timestamp};
 
 use super::State;
 use crate::job::{Job, JobState, STAMP, Stamp};
 use crate::lanes::{CANCELLED, DROPPED, FIRST_OF_WHEEL, next_intact};
 use crate::options::possible;
-use crate::record::{Record, can_be_copied};
+use crate::record::Record;
 use crate::{Error, Result, wheel};
+
+const TOO_LARGE: &str = "the job's body or properties leave no room for what the queue adds";
 
 impl State {
     /// Returns the job's id.
@@ -17,18 +19,30 @@ impl State {
                 format!("the message is for the topic {:?}, and the queue for {:?}", message.topic(), self.topic);
             return Err(Error::invalid(cause));
         }
+        if message.contents_len() > self.lanes.max_contents_bytes {
+            return Err(Error::invalid(TOO_LARGE));
+        }
         let now = self.options.now().wall;
         let (lane, stamp) = wheel::file(0, possible(due)?, now);
         let stamp = stamp.to_string();
         let message = message.to_topic(&self.lanes.jobs_topic).queue(lane).property(STAMP, &stamp);
-        let receipt = self.store.transaction().append(message).commit()?[0];
-        let stored = self.store.get(receipt.physical_offset())?.filter(|stored| stored.route().is_queued());
-        let stored = stored.ok_or_else(|| Error::invalid("a prepared or rolled-back message cannot be a job"))?;
+        let (mut receipt, mut job) = self.store_job(message.clone())?;
+        let is_cancelled = |record: Job| record.stamp.state == JobState::Cancelled;
+        if receipt.is_duplicate() && self.newest_record_of(&job.id())?.is_some_and(is_cancelled) {
+            (receipt, job) = self.store_job(message.allow_repeat())?;
+        }
         if !receipt.is_duplicate() {
             self.lanes.note_append(lane, &receipt);
             self.note_filing(lane);
         }
-        Ok(Job::new(stored).id().into_owned())
+        Ok(job.id().into_owned())
+    }
+
+    fn store_job(&self, message: Message<'_>) -> Result<(Receipt, Job)> {
+        let receipt = self.store.transaction().append(message).commit()?[0];
+        let stored = self.store.get(receipt.physical_offset())?.filter(|stored| stored.route().is_queued());
+        let stored = stored.ok_or_else(|| Error::invalid("a prepared or rolled-back message cannot be a job"))?;
+        Ok((receipt, Job::new(stored)))
     }
 
     /// Says whether the job was still waiting for its time.
@@ -59,10 +73,11 @@ impl State {
 
     /// The record with which a job waits until `due`.
     pub(super) fn filed<'a>(&mut self, job: &'a Job, due: Timestamp, now: Timestamp) -> Record<'a> {
-        if !can_be_copied(job) {
-            let offset = job.message.physical_offset();
-            let why = format!("its properties leave no room for the queue's own; all of them are at offset {offset}");
-            return self.dead_letter(job, now).with_error(&why);
+        if !self.lanes.can_copy(job) {
+            let why = format!("{TOO_LARGE}; all of it is at offset {}", job.message.physical_offset());
+            let mut letter = self.dead_letter(job, now).with_error(&why);
+            letter.has_body = !self.lanes.is_too_large(job);
+            return letter;
         }
         let (lane, stamp) = wheel::file(job.stamp.attempts, due, now);
         self.note_filing(lane);

@@ -86,7 +86,7 @@ impl State {
                 bytes = self.file_again(lane, now, is_old)?;
             }
         }
-        if bytes == 0 && before.get() > 0 {
+        if bytes == 0 && before.get() > 0 && self.redrives == 0 {
             let store = self.store.clone();
             let dead = self.lanes.pop_batch(&store, DEAD, is_old)?;
             bytes = dead.iter().map(|job| u64::from(job.message.size())).sum();

@@ -6,7 +6,7 @@ use std::time::Duration;
 use mqsilo::{Message, Timestamp};
 use mqsilo_workqueue::{ErrorKind, Options, WorkQueue, redrive};
 
-use crate::rig::{DAY, GROUP, Rig, TOPIC};
+use crate::rig::{DAY, GROUP, Rig, SEGMENT_BYTES, TOPIC};
 
 #[test]
 fn an_impossible_time_or_another_stores_transaction_leaves_the_lease_as_it_was() {
@@ -68,6 +68,30 @@ fn a_repeat_of_a_scheduled_job_adds_nothing() {
     let schedule = || rig.queue.schedule(Message::new(TOPIC, "").dedup_id("reminder-17"), rig.after(DAY)).unwrap();
     assert_eq!([schedule(), schedule()], ["reminder-17"; 2]);
     assert_eq!(rig.counts(), [0, 0, 1, 0]);
+}
+
+#[test]
+fn a_cancelled_job_can_be_scheduled_again_under_its_id() {
+    let rig = Rig::new(Options::new());
+    let schedule = |body, due| rig.queue.schedule(Message::new(TOPIC, body).dedup_id("id"), rig.after(due)).unwrap();
+    assert!(rig.queue.cancel(&schedule("first", DAY)).unwrap());
+    assert_eq!([schedule("moved", Duration::ZERO), schedule("repeat", Duration::ZERO)], ["id"; 2]);
+    let job = rig.take().unwrap();
+    assert_eq!((job.body(), rig.counts()), (&b"moved"[..], [0, 1, 0, 0]));
+}
+
+#[test]
+fn a_job_that_nearly_fills_a_segment_holds_up_no_other() {
+    let rig = Rig::new(Options::new().max_attempts(1));
+    let [too_large, largest] = [200, 2530].map(|left| "x".repeat(SEGMENT_BYTES as usize - left));
+    let refused = rig.queue.schedule(Message::new(TOPIC, &too_large), rig.after(DAY));
+    assert_eq!(refused.unwrap_err().kind(), ErrorKind::InvalidInput);
+    rig.add(&too_large);
+    rig.add(&largest);
+    rig.take().unwrap().retry("e".repeat(2000)).unwrap();
+    let letters = Vec::from_iter(rig.queue.dead_letters().map(Result::unwrap));
+    assert_eq!(Vec::from_iter(letters.iter().map(|letter| letter.body().len())), [0, largest.len()]);
+    assert!(letters[0].last_error().unwrap().ends_with("all of it is at offset 0"));
 }
 
 #[test]

@@ -208,7 +208,7 @@ impl Run {
     }
 
     fn crash(&mut self) {
-        let listed = open_jobs(&self.rig.store).unwrap();
+        let listed = Vec::from_iter(open_jobs(&self.rig.store).map(Result::unwrap));
         let is_taken_in = |job: &&Expected| job.phase != Phase::Dead && (job.attempts > 0 || !job.is_in_line);
         let open = self.jobs.values().filter(|job| job.phase != Phase::Dead).count();
         assert!((self.jobs.values().filter(is_taken_in).count()..=open).contains(&listed.len()), "{listed:?}");

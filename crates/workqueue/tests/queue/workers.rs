@@ -1,6 +1,7 @@
 //! Real threads and tasks, under the real clock.
 
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::task::{Context, Waker};
 use std::thread;
 use std::time::{Duration, SystemTime};
 
@@ -118,4 +119,20 @@ fn results_and_the_acknowledgement_stand_or_fall_together() {
     );
     assert!(rig.take().unwrap().ack_with(results()).unwrap()[0].is_duplicate());
     assert_eq!((rig.store.read_topic("results").count(), rig.counts()), (1, [0; 4]));
+}
+
+#[test]
+fn a_worker_rests_again_after_a_job() {
+    let rig = Rig::new(Options::new());
+    let poll =
+        |future: std::pin::Pin<&mut dyn Future<Output = _>>| future.poll(&mut Context::from_waker(Waker::noop()));
+    let mut first = Box::pin(rig.queue.take_async());
+    assert!(poll(first.as_mut()).is_pending());
+    rig.add("");
+    block_on(first).unwrap().unwrap().ack().unwrap();
+    // One that spins never returns from its poll.
+    let (rested, has_rested) = std::sync::mpsc::channel();
+    let queue = rig.queue.clone();
+    thread::spawn(move || rested.send(poll(Box::pin(queue.take_async()).as_mut()).is_pending()));
+    assert_eq!(has_rested.recv_timeout(PATIENCE), Ok(true));
 }
