@@ -3,7 +3,7 @@
 use mqsilo::{ErrorKind, Message, Options, Receipt, Repair, Store, StoredMessage};
 
 use crate::files;
-use crate::scratch::{Disk, PATIENCE, SEGMENT_BYTES, Scratch, idle};
+use crate::scratch::{PATIENCE, SEGMENT_BYTES, Scratch, idle};
 
 fn message(body: &str) -> Message<'_> {
     Message::new("t", body).key("k")
@@ -144,12 +144,11 @@ fn a_rebuild_that_is_cut_short_leaves_old_transactions_settled() {
     for openings in 0.. {
         let copy = Scratch::new();
         files::copy(&scratch.path(), &copy.path());
-        let (disk, watch) = Disk::under(&copy.path());
-        disk.refuse_opening(Some(openings));
+        copy.disk.refuse_opening(Some(openings));
         if idle().background_threads(false).open(copy.path()).is_ok() {
-            return;
+            return assert!(openings > 10);
         }
-        drop(watch);
+        copy.disk.refuse_opening(None);
         assert_eq!(bodies(&copy.open()), "abdefgy", "after {openings} openings");
     }
 }

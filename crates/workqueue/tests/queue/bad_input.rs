@@ -111,3 +111,13 @@ fn a_full_disk_loses_no_job() {
     let drained = std::iter::from_fn(|| rig.take().map(|job| job.ack().map(|()| job.body().to_vec()).unwrap()));
     assert_eq!(drained.collect::<Vec<_>>().join(&b' '), b"first third second");
 }
+
+#[test]
+fn a_lease_that_has_run_out_says_so_before_any_upkeep() {
+    let rig = Rig::new(Options::new().lease_time(DAY));
+    rig.add("");
+    let job = rig.take().unwrap();
+    rig.clock.advance(DAY);
+    assert_eq!([job.ack(), job.extend(DAY)].map(|it| it.unwrap_err().kind()), [ErrorKind::LeaseEnded; 2]);
+    assert_eq!(rig.take().unwrap().attempt(), 2);
+}
