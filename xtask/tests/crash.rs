@@ -36,6 +36,11 @@ fn a_message_whose_sync_cannot_be_tried_is_not_reported_as_refused() {
 }
 
 #[test]
+fn a_power_cut_while_a_full_disk_is_pruned_loses_no_end_of_a_queue() {
+    assert!(count_of("faults --seed 3 --at 948") > 0);
+}
+
+#[test]
 fn a_flipped_byte_costs_at_most_its_own_message() {
     assert!(count_of("flips --one-in 101") >= 100);
 }

@@ -29,6 +29,8 @@ pub enum Operation<'a> {
     Lock,
     /// Moves a file to the given path.
     Rename(&'a Path),
+    /// Gives a file the given path as a second name.
+    Link(&'a Path),
     /// Removes a file or an empty directory.
     Remove,
     /// Makes a file's length and these of its bytes durable.
@@ -52,6 +54,7 @@ impl Operation<'_> {
             Self::Map => "map",
             Self::Lock => "lock",
             Self::Rename(_) => "move into place",
+            Self::Link(_) => "link",
             Self::Remove => "remove",
             Self::Sync(_) | Self::SyncDir | Self::SyncFileSystem => "sync",
         }

@@ -20,6 +20,15 @@ pub fn try_rename(from: &Path, to: &Path) -> Result<bool> {
     }
 }
 
+/// Gives the file `from` the second name `to`, and says whether it has that now: not if `to` is on another mount.
+pub fn try_link(from: &Path, to: &Path) -> Result<bool> {
+    match Operation::Link(to).run(from, || std::fs::hard_link(from, to)) {
+        Err(error) if error.kind() == CrossesDevices => Ok(false),
+        Err(error) if error.kind() == std::io::ErrorKind::AlreadyExists => Ok(true),
+        other => other.map(|()| true),
+    }
+}
+
 /// Durably copies a file or a directory, or the one that a link leads to. Links inside it stay links.
 pub fn copy(from: &Path, to: &Path) -> Result<()> {
     let mut unsynced = Unsynced::default();

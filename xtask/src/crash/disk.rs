@@ -116,7 +116,7 @@ impl Disk {
         self.link(path, None);
     }
 
-    fn link(&mut self, path: &Path, target: Option<Inode>) {
+    pub fn link(&mut self, path: &Path, target: Option<Inode>) {
         let place = path.parent().and_then(|parent| self.find(parent)).zip(path.file_name());
         let (dir, name) = place.expect("every directory was made under observation");
         let Node::Dir(entries) = Arc::make_mut(&mut self.0[dir]) else { return };

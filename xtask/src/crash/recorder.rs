@@ -137,6 +137,7 @@ impl Observer for Recorder {
             (Operation::Create, None) => recording.disk.create(relative, Some([].into())),
             (Operation::CreateDir, _) => recording.disk.create(relative, None),
             (Operation::Rename(to), _) => recording.disk.rename(relative, self.relative(to)),
+            (Operation::Link(to), inode) => recording.disk.link(self.relative(to), inode),
             (Operation::Remove, inode) => {
                 recording.disk_now();
                 inode.and_then(|inode| recording.mapped.remove(&inode));

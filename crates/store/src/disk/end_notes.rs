@@ -22,7 +22,8 @@ pub(crate) fn write(paths: &Paths, ends: &[FormerEnd], segment: &Path, base: Phy
         if let Err(error) = DataFile::create(&note) {
             let kept = paths.own().join(format!("{SEGMENT_PREFIX}{base}"));
             // A segment that lies elsewhere cannot be kept here, and dropping it would free nothing here either.
-            if !error.is_disk_full() || segment.is_symlink() || !tree::try_rename(segment, &kept)? {
+            // It is linked, since a power cut during a rename could leave it with neither name.
+            if !error.is_disk_full() || segment.is_symlink() || !tree::try_link(segment, &kept)? {
                 return Err(error.into());
             }
             break;
