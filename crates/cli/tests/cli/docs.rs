@@ -140,6 +140,11 @@ fn every_help_has_examples_that_work() {
         let scratch = Scratch::new();
         fs::copy(repository().join("samples/orders.jsonl"), scratch.path("orders.jsonl")).unwrap();
         scratch.run("append data orders.jsonl").exits(0);
+        if name == "redrive" {
+            let store = mqsilo::Store::open(scratch.path("data")).unwrap().into();
+            let queue = mqsilo_workqueue::WorkQueue::open(&store, "orders", "mailer").unwrap();
+            queue.take().unwrap().unwrap().reject("no such address").unwrap();
+        }
         let help = scratch.run(&format!("{name} --help")).exits(0).stdout;
         let shown =
             help.lines().skip_while(|line| !line.starts_with("Example")).skip(1).take_while(|line| !line.is_empty());

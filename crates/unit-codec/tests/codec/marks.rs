@@ -48,7 +48,7 @@ fn a_full_property_block_gives_up_its_crc_for_the_mark() {
 #[test]
 fn any_run_of_zeros_in_the_properties_of_a_member_is_damage() {
     for unit_crc in [false, true] {
-        let unit = member(&Message::new("t", "").key("a key"), unit_crc, span(0, 0, 200));
+        let unit = member(&Message::new("t", "").key("order-17"), unit_crc, span(0, 0, 200));
         let size = unit.bytes().len();
         for start in size - unit.raw_properties().len()..size {
             for end in start + 1..=size {
