@@ -1,5 +1,6 @@
 //! All that a work queue knows, under its one lock. Memory changes only after the transaction that records the change.
 
+mod allowance;
 mod leasing;
 mod scheduling;
 mod upkeep;
@@ -10,8 +11,8 @@ use std::time::Duration;
 
 use mqsilo::{Reader, Store, Timestamp};
 
+use self::allowance::Allowance;
 pub(crate) use self::leasing::{Ending, Ticket};
-use self::upkeep::Allowance;
 use crate::active::Active;
 use crate::job::{DEAD_PREFIX, JOBS_PREFIX, JobState};
 use crate::lanes::{DEAD, DUE, Lanes, next_intact};

@@ -1,6 +1,6 @@
 //! What a work queue does by itself: it follows the clock, and lets go of the log.
 
-use mqsilo::{PhysicalOffset, Store, Timestamp};
+use mqsilo::{PhysicalOffset, Timestamp};
 
 use super::State;
 use crate::Result;
@@ -14,21 +14,6 @@ use crate::record::Record;
 /// records back, and four more for each open job.
 const MAX_JOURNAL_LAG: u64 = 20_000;
 const MAX_RENEWED_AT_ONCE: usize = 256;
-
-/// Open jobs are copied out of the part of the log that retention wants to drop. If they are more than retention would
-/// keep, that would never end. So the copies may come to only half of what is written otherwise.
-#[derive(Debug)]
-pub(super) struct Allowance {
-    bytes: u64,
-    /// The log's end when `bytes` was last brought up to date.
-    counted_to: PhysicalOffset,
-}
-
-impl Allowance {
-    pub(super) fn new(store: &Store) -> Self {
-        Self { bytes: 0, counted_to: store.log_range().start }
-    }
-}
 
 impl State {
     /// Does a bounded amount of work, and says whether more is left.
