@@ -63,11 +63,13 @@ impl Sweep {
         let again = |moment| Failure { seed, moment };
         let rng = &mut Rng::with_seed(seed);
         let (moments, thinning) = catch_panic(|| self.run_workload(seed, root, rng)).context(again(0))?;
+        // Only a few moments of a repair can miss one of its syncs.
+        let is_aimed_at = starts_with_repair(seed) && self.omitted.as_ref().is_some_and(Site::is_in_repair);
+        let thinning = if is_aimed_at { 1 } else { thinning * self.thinning.max(1) };
         for (number, moment) in moments.iter().enumerate() {
             // A stream of its own for each moment, so that a thinned sweep tries some of the full one's states.
             let rng = &mut rng.fork();
-            let is_drawn =
-                (rng.u32(..) as usize).is_multiple_of(thinning * self.thinning.max(1)) || number + 1 == moments.len();
+            let is_drawn = (rng.u32(..) as usize).is_multiple_of(thinning) || number + 1 == moments.len();
             if self.only_moment.map_or(is_drawn, |only| only == number) {
                 catch_panic(|| self.crash_repeatedly(root, moment, rng)).with_context(|| again(number))?;
             }
@@ -82,7 +84,7 @@ impl Sweep {
         let state = match seed % 16 {
             1 => start::with_a_stray_file(rng),
             2 => start::in_a_new_directory(rng),
-            3 | 8 | 11 => {
+            _ if starts_with_repair(seed) => {
                 steps.insert(0, Step::Repair);
                 start::with_a_lost_segment(rng, root)?
             }
@@ -168,6 +170,10 @@ impl Sweep {
         tally.reached.append(&mut life.recorder.lock().reached);
         Ok((std::mem::take(&mut life.moments), recovering))
     }
+}
+
+fn starts_with_repair(seed: u64) -> bool {
+    matches!(seed % 16, 3 | 8 | 11)
 }
 
 impl std::fmt::Display for Failure {

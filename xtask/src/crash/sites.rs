@@ -14,6 +14,8 @@ const CALLS: [&str; 3] = [".sync(", "sync_dir(", ".run_sync("];
 /// Syncing one of these makes no call of its own: it leads to other sites, or is the seam standing in for one.
 const INDIRECT_RECEIVERS: [&str; 6] = ["self", "log", "syncer", "index", "unsynced", "observer"];
 
+const STARTS_OF_TESTS: [&str; 2] = ["#[cfg(test)]", "#[cfg(all(test, not(miri)))]"];
+
 /// Its syncs are for links and other file systems, which the simulated disk does not have.
 const OUT_OF_REACH: &str = "crates/segment/src/placing.rs";
 
@@ -26,6 +28,10 @@ pub struct Site {
 impl Site {
     pub fn of(caller: &Location<'_>) -> Self {
         Self { file: caller.file().to_owned(), line: caller.line() }
+    }
+
+    pub fn is_in_repair(&self) -> bool {
+        self.file.contains("/repair/")
     }
 
     /// Reads the source, so that a site which no workload reaches is known too.
@@ -53,7 +59,7 @@ impl std::fmt::Display for Site {
 /// A `#[track_caller]` function only passes its caller's sync on.
 fn lines_in(source: &str) -> Vec<u32> {
     let (mut lines, mut is_announced, mut passes_on) = (Vec::new(), false, false);
-    for (number, line) in (1..).zip(source.lines().take_while(|line| *line != "#[cfg(test)]")) {
+    for (number, line) in (1..).zip(source.lines().take_while(|line| !STARTS_OF_TESTS.contains(line))) {
         let code = line.split("//").next().unwrap_or_default().trim();
         if code == "#[track_caller]" {
             is_announced = true;
