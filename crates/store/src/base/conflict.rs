@@ -43,7 +43,7 @@ pub enum Conflict {
     /// The transaction's ids are repeats, but they first came with other messages.
     #[non_exhaustive]
     Repeat {
-        /// Where the message with the first of those ids lies.
+        /// Where the newest of the messages with those ids lies.
         found: PhysicalOffset,
     },
 }
