@@ -378,9 +378,7 @@ fn cut_after(
     let mut cut = Cut::default();
     let listing = dir.list()?;
     check_unused(dir, &listing.files, end)?;
-    // If the oldest file starts exactly at `end`, keep it although it is empty: its name is the only record of that
-    // offset. Without it, the log would restart at 0 and reuse old offsets.
-    let file_that_records_end = listing.files.first().map(|file| file.base).filter(|&base| base == end && end > 0);
+    let oldest = listing.files.first().map(|file| file.base);
     let to_clear = listing.files.iter().filter(|file| file.end() > end && (file.base >= end || !is_clean));
     for &SegmentFile { base, .. } in to_clear {
         let file = DataFile::open_writable(&dir.file_path(base))?;
@@ -400,9 +398,16 @@ fn cut_after(
             // sync.
             file.sync()?;
         }
-        if base >= end && Some(base) != file_that_records_end {
+        if base >= end && Some(base) != oldest {
             fs::free_file(file.path())?;
         }
+    }
+    // Delete the oldest file only now that all later ones are durably empty. Otherwise a power cut could leave a later
+    // file that looks like the start of the log, and its dropped units would return. If the oldest file starts exactly
+    // at `end`, keep it although it is empty: its name is the only record of that offset. Without it, the log would
+    // restart at 0 and reuse old offsets.
+    if let Some(base) = oldest.filter(|&base| base > end || end == 0) {
+        fs::free_file(&dir.file_path(base))?;
     }
     Ok(cut)
 }
