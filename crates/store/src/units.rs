@@ -4,9 +4,9 @@
 //! A *placeholder* is a unit that a repair writes over damage that it cannot restore. Both kinds are flagged as rolled
 //! back, so neither mqsilo nor RocketMQ gives them a queue or index entry.
 
-use commitlog::CommitLog;
+use commitlog::{CommitLog, Cursor};
 use consumequeue::{Entry, Queue};
-use unit_codec::{Encoder, Placement, Route};
+use unit_codec::{Encoder, FILLER_LEN, Placement, Route, Verdict};
 
 use crate::{Error, ErrorKind, Message, PhysicalOffset, QueueOffset, Result, StoredMessage, Timestamp};
 
@@ -56,6 +56,14 @@ pub(crate) fn last_entry(queue: &Queue) -> Result<Option<Entry>> {
 /// Returns the unit at `offset`, or `None` if it is damaged or has expired.
 pub(crate) fn intact_at(log: &CommitLog, offset: PhysicalOffset) -> Result<Option<StoredMessage>> {
     unless_lost(log.read(offset)).transpose()
+}
+
+/// Returns the unit at `offset` if it fails the check of its whole-unit CRC without being provably corrupt.
+pub(crate) fn undecided_at(cursor: &mut Cursor, offset: PhysicalOffset) -> Result<Option<StoredMessage>> {
+    if cursor.bytes(offset, FILLER_LEN)?.is_empty() {
+        return Ok(None);
+    }
+    Ok(cursor.refused_in_doubt(offset)?.filter(|(_, verdict)| *verdict == Verdict::Undecided).map(|(unit, _)| unit))
 }
 
 /// Iterates over the intact units that start in `range`. The range may begin in the middle of a unit.

@@ -24,7 +24,7 @@ use crate::rocketmq::features::ROCKSDB_INDEX_SETTING;
 use crate::rocketmq::system_topics::is_system_topic;
 use crate::rocketmq::timer::files::{TimerCheck, TimerFiles};
 use crate::rocketmq::topics::BrokerTopics;
-use crate::snapshot::new_store::{NewStore, Purpose};
+use crate::snapshot::new_store::{NewStore, Origin};
 use crate::{Error, ErrorKind, Options, PhysicalOffset, Progress, Repair, Result, StepKind, Timestamp};
 
 /// A restore from a backup that has begun, and through which the caller writes the backed-up commit log into the target
@@ -58,7 +58,7 @@ impl Restoring {
     /// # Errors
     /// Fails if `dir` is neither new, empty nor an unfinished restore, or if it cannot be written.
     pub fn begin(dir: &Path, outline: &Outline) -> Result<Self> {
-        let new = NewStore::begin(dir, Purpose::Restore, outline.readers)?;
+        let new = NewStore::begin(dir, Origin::Restore, outline.readers)?;
         Ok(Self { new, log: 0..0, segment_bytes: outline.segment_bytes, is_resumed: false })
     }
 

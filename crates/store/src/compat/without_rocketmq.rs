@@ -19,6 +19,8 @@ use crate::groups::positions::Positions;
 use crate::{Error, ErrorKind, Options, Pending, PhysicalOffset, Result};
 
 const REMEDY: &str = "this build of mqsilo lacks the feature `rocketmq`, so enable it";
+const WHAT_IS_READ: &str = "without the feature `rocketmq`, `Store::open_read_only` reads the messages in `commitlog`, \
+                            including those of topics that the broker has deleted";
 
 #[derive(Debug, Default)]
 pub(crate) struct UnknownBroker;
@@ -41,12 +43,9 @@ impl Broker for UnknownBroker {
                     feature: Feature::Unknown,
                     path: paths.root.clone(),
                     name,
-                    what_is_read: Some(
-"without the feature `rocketmq`, the messages in `commitlog` are read, including those of topics \
-                         that the broker has deleted"),
+                    what_is_read: Some(WHAT_IS_READ),
                     refused: &[Use::Write, Use::ReadPositions],
-                    remedy: Some("this build of mqsilo lacks the feature `rocketmq`, so enable it, or read only the messages \
-                         through `Store::open_read_only`"),
+                    remedy: Some(REMEDY),
                 });
             }
         }

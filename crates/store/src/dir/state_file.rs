@@ -46,7 +46,7 @@ pub(crate) struct Sizes {
 pub(crate) struct State {
     pub(crate) sizes: Sizes,
     pub(crate) log_start: PhysicalOffset,
-    /// The offset up to which the log is durable, together with the queue entries of all units before it.
+    /// All units before this offset are durable, and so are their queue entries.
     pub(crate) queues_end: PhysicalOffset,
     /// The offset before which the index entries of all units are durable.
     pub(crate) index_end: PhysicalOffset,

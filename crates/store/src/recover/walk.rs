@@ -4,10 +4,10 @@ use std::ops::Range;
 
 use commitlog::{CommitLog, Cursor, Tail};
 use consumequeue::Queue;
-use unit_codec::{FILLER_LEN, Frame, MIN_UNIT_LEN, Unit, Verdict};
+use unit_codec::{FILLER_LEN, Frame, MIN_UNIT_LEN, Unit};
 
 use crate::dir::inventory::{Inventory, WriterStatus};
-use crate::units::{end_of, last_entry};
+use crate::units::{end_of, last_entry, undecided_at};
 use crate::{Error, ErrorKind, PhysicalOffset, Result, StoredMessage, Timestamp};
 
 /// A queue entry that points more than this many segments past the end of the log is taken to be corrupt, rather than
@@ -224,9 +224,7 @@ impl Walk {
         if let Some(unit) = with_body_crc(&mut self.cursor, offset)? {
             return Ok(Some(Walked::WithoutBodyCrc(unit)));
         }
-        let has_bytes = !self.cursor.bytes(offset, FILLER_LEN)?.is_empty();
-        let refused = if has_bytes { self.cursor.refused_in_doubt(offset)? } else { None };
-        Ok(refused.filter(|(_, verdict)| *verdict == Verdict::Undecided).map(|(unit, _)| Walked::InDoubt(unit)))
+        Ok(undecided_at(&mut self.cursor, offset)?.map(Walked::InDoubt))
     }
 
     /// Returns the first unit at or after `from` that recovery must keep: one that is intact, lacks only its body CRC,

@@ -14,7 +14,7 @@ use commitlog::{CommitLog, Cursor};
 use segment::fs::{self, Unsynced};
 use segment::{Bytes, DataFile, tree};
 
-use self::new_store::{NewStore, Purpose, Readers};
+use self::new_store::{NewStore, Origin, Readers};
 use crate::dir::{Paths, queue_table};
 use crate::upkeep::UpkeepLock;
 use crate::upkeep::checkpoint::WritableParts;
@@ -42,7 +42,7 @@ pub(crate) fn take(
 ) -> Result<()> {
     let WritableParts { paths: from, view, .. } = parts;
     from.check_is_outside(dir)?;
-    let new = NewStore::begin(dir, Purpose::Snapshot, Readers::of(from)?)?;
+    let new = NewStore::begin(dir, Origin::Snapshot, Readers::of(from)?)?;
     let to = &new.paths;
     let mut unsynced = Unsynced::default();
 

@@ -23,9 +23,9 @@ const MAX_MOVING_BYTES: u64 = 1 << 20;
 const READ: u32 = 0o4;
 const ENTER: u32 = 0o1;
 
-/// The purpose for which a store is built, which determines what a failure leaves behind.
+/// Where a new store's contents come from, which determines what a failure leaves behind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Purpose {
+pub(crate) enum Origin {
     /// The store is a snapshot of an open store. If building it fails, the destination directory is left empty.
     Snapshot,
     /// The store is restored from a backup. If that fails, the log files written so far are kept for the next attempt,
@@ -49,7 +49,7 @@ pub(crate) struct NewStore {
 impl NewStore {
     /// Locks `dir` and prepares the work directory in it. `dir` must be new, or empty apart from what an interrupted
     /// attempt has left.
-    pub(crate) fn begin(dir: &Path, making: Purpose, readers: Readers) -> Result<Self> {
+    pub(crate) fn begin(dir: &Path, origin: Origin, readers: Readers) -> Result<Self> {
         let place = Paths::new(dir);
         let work = place.unfinished();
         let not_empty = || Error::in_file(ErrorKind::InvalidInput, dir, "this must be a new or empty directory");
@@ -73,15 +73,15 @@ impl NewStore {
         }
         // Snapshots and restores use different work directories. The segments that an interrupted snapshot leaves are
         // hard links to those of a live store, so a restore must never reuse them and write to them.
-        let paths = Paths::new(&work.join(if making == Purpose::Restore { "restore" } else { "store" }));
+        let paths = Paths::new(&work.join(if origin == Origin::Restore { "restore" } else { "store" }));
         for entry in [fs::list(&work)?, fs::list(&paths.root)?].into_iter().flatten() {
-            let is_reused = making == Purpose::Restore && paths.log().starts_with(&entry.path);
+            let is_reused = origin == Origin::Restore && paths.log().starts_with(&entry.path);
             if !is_reused && entry.path != work.join("lock") {
                 tree::remove(&entry.path)?;
             }
         }
         fs::create_dir_durably(&paths.log())?;
-        Ok(Self { place, paths, is_kept_on_drop: making == Purpose::Restore, _lock: lock, _ownership: ownership })
+        Ok(Self { place, paths, is_kept_on_drop: origin == Origin::Restore, _lock: lock, _ownership: ownership })
     }
 
     /// Moves the store into its destination. The store must be closed and durable. The log is moved last, because the

@@ -35,10 +35,18 @@ fn the_sweep_has_20_000_cases_that_can_be_run_by_name() {
 }
 
 #[test]
-fn a_misnamed_unit_at_the_front_of_an_expired_queue_needs_only_one_repair() {
-    let case: Case = "5.3.3-expired,flip:74550.0+remove:consumequeue,repair-open-append".parse().unwrap();
-    let outcome = trial::run(&case, &Subject::make(&case.subject).unwrap(), scratch().unwrap().path()).unwrap();
-    assert!(outcome.findings.is_empty(), "{:?}", outcome.findings);
+fn a_misnamed_unit_needs_only_one_repair() {
+    for name in [
+        "5.3.3-expired,flip:74550.0+remove:consumequeue,repair-open-append",
+        "5.3.3-crashed,flip:2538.1+cut:consumequeue/Shipments/0/0@1000,repair-open-append",
+        "5.3.3-mixed,flip:71822.4+flip:71834.2,repair-append-open",
+        "own-aged-nocrc-closed,flip:12930.0+cut:consumequeue/orders/1/0@319,repair-append-open",
+        "own-new-nocrc-closed,flip:888.1+cut:consumequeue/orders/0/320@160,repair-open-append",
+    ] {
+        let case: Case = name.parse().unwrap();
+        let outcome = trial::run(&case, &Subject::make(&case.subject).unwrap(), scratch().unwrap().path()).unwrap();
+        assert!(outcome.findings.is_empty(), "{name}: {:?}", outcome.findings);
+    }
 }
 
 #[test]

@@ -244,7 +244,7 @@ impl<'a> LogCheck<'a> {
     fn note_undecided(&mut self, offset: PhysicalOffset) {
         let problem = format!(
             "the unit at offset {offset} fails its CRC and cannot be read. It may be intact if a broker copied that CRC or \
-             it never had one, so a repair leaves it as it is"
+             it never had one, so a repair leaves it as it is, unless a queue's entry contradicts its header"
         );
         self.faults.add(self.fault(FaultKind::DamagedLog, offset, problem));
     }

@@ -22,6 +22,10 @@ use crate::rocketmq::delay_file::NamedDelay;
 use crate::rocketmq::deletions::BrokerDeletions;
 use crate::{Options, PhysicalOffset, QueueOffset, Result, StoredMessage};
 
+/// How many entries of one gap are examined in the files before a queue's start. This bounds the work for a queue whose
+/// first files have expired.
+const MAX_GAP_BEFORE_START: u64 = 64;
+
 pub(crate) struct QueuesCheck<'a> {
     disk: &'a DiskState,
     queues: Queues<'a>,
@@ -307,7 +311,15 @@ impl<'a> QueueCheck<'a> {
         log: &mut LogCheck<'_>,
         faults: &mut Faults,
     ) -> Result<()> {
-        for at in self.next.max(self.stored.first())..end {
+        // A missing or truncated file makes the queue start after that file. The entries before that start are not
+        // checked, but a rebuild reads them, so what they prove about a unit's header must be found now.
+        let start = self.stored.first().clamp(self.next.min(end), end);
+        for at in self.next.max(start.saturating_sub(MAX_GAP_BEFORE_START))..start {
+            if let Some(entry) = self.stored.entry(at)?.filter(Entry::is_message) {
+                self.note_if_misnamed(at, entry.physical_offset(), log)?;
+            }
+        }
+        for at in self.next.max(start)..end {
             let entry = self.stored.entry(at)?;
             let offset = entry.map_or(PhysicalOffset::ZERO, |entry| entry.physical_offset());
             let has_expired = offset < log.start || entry == Some(Entry::PADDING);

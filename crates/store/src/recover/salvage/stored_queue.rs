@@ -17,7 +17,7 @@ use crate::dir::inventory::Inventory;
 use crate::dir::layout::Feature;
 use crate::dir::{Paths, is_safe_topic};
 use crate::error::unless;
-use crate::units::{entry_of, intact_at, is_placeholder, placement_of};
+use crate::units::{entry_of, intact_at, is_placeholder, placement_of, undecided_at};
 use crate::{ErrorKind, Options, PhysicalOffset, Result, StoredMessage};
 
 /// The number of entries that all queues together read ahead. Each queue's share is clamped to the range from
@@ -250,13 +250,16 @@ impl StoredQueue {
     /// corrupt header says otherwise. Call this if this queue's entry at `at` pointed at `offset`, and no unit in the
     /// log has both this queue and the queue offset `at` in its header.
     ///
-    /// The header counts as corrupt if no CRC covers it, and it has the queue offset `at` but names another queue or
-    /// none. It does not count as corrupt if the mismatch arose because an operator copied or renamed the other queue's
-    /// directory to this queue's.
+    /// The header counts as corrupt if it names another queue or none, and either no CRC covers it and it has the queue
+    /// offset `at`, or the unit fails a CRC that could otherwise have been a broker's harmless copy. It does not count
+    /// as corrupt if the mismatch arose because an operator copied or renamed the other queue's directory to this
+    /// queue's.
     pub(crate) fn misnamed_unit(&self, at: u64, offset: PhysicalOffset) -> Result<Option<StoredMessage>> {
-        let unit = intact_at(&self.log, offset)?.filter(|unit| {
-            !unit.has_unit_crc() && unit.queue_offset().get() == at && !self.is_named_by(unit) && !is_placeholder(unit)
-        });
+        let unit = match intact_at(&self.log, offset)? {
+            Some(unit) => Some(unit).filter(|unit| !unit.has_unit_crc() && unit.queue_offset().get() == at),
+            None => unless(ErrorKind::Expired, undecided_at(&mut self.log.cursor(), offset))?.flatten(),
+        };
+        let unit = unit.filter(|unit| !self.is_named_by(unit) && !is_placeholder(unit));
         match unit {
             Some(unit) if !self.is_stray_for(&unit)? => Ok(Some(unit)),
             _ => Ok(None),
