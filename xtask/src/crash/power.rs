@@ -209,3 +209,13 @@ impl std::fmt::Display for Tally {
         )
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_power_cut_while_a_whole_log_is_cut_brings_no_dropped_message_back() {
+        Sweep { only_point: Some(80), ..Sweep::default() }.run(810_217..=810_217, usize::MAX).unwrap();
+    }
+}
