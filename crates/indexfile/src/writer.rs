@@ -83,7 +83,11 @@ impl IndexWriter {
     }
 
     /// Returns the number of new files that [`reserve`](Self::reserve) would create for `keys` more keys.
+    #[inline]
     pub fn files_needed(&self, keys: usize) -> usize {
+        if keys <= self.reserved {
+            return 0;
+        }
         let entries = self.index.geometry().entries() as usize;
         let in_active = self.active.as_ref().map_or(0, |_| entries - self.count() as usize);
         keys.saturating_sub(in_active).div_ceil(entries - 1).saturating_sub(self.spare.len())

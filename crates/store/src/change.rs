@@ -16,6 +16,7 @@ use unit_codec::{Placement, Prepared};
 
 use crate::catalog::Generation;
 use crate::catalog::view::Current;
+use crate::groups::file::Subscription;
 use crate::syncer::Syncer;
 use crate::units::placement_of;
 use crate::{
@@ -159,8 +160,7 @@ impl Move {
 
 /// How far a reader has read, for a commit outside a transaction.
 pub(crate) struct Commit<'a> {
-    pub(crate) group: &'a str,
-    pub(crate) topic: &'a str,
+    pub(crate) subscription: &'a Subscription,
     /// Identifies the topic that the reader has read, so that the commit is not applied to a new topic of the same name
     /// if that one has been deleted since.
     pub(crate) generation: Option<Generation>,

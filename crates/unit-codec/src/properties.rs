@@ -61,6 +61,13 @@ pub(crate) fn find<'a>(block: &'a [u8], name: &str) -> Option<&'a [u8]> {
     pairs(block).filter(|pair| pair.0 == name.as_bytes()).last().map(|pair| pair.1)
 }
 
+/// Returns true if a stored value reads as `text`. Invalid UTF-8 is indexed and displayed as replacement characters, so
+/// that form matches too.
+#[inline]
+pub(crate) fn reads_as(value: &[u8], text: &[u8]) -> bool {
+    value == text || (!value.is_ascii() && String::from_utf8_lossy(value).as_bytes() == text)
+}
+
 /// Removes and returns the first key from the remainder of a space-separated `KEYS` value.
 #[inline]
 pub(crate) fn take_key<'a>(keys: &mut &'a [u8]) -> Option<&'a [u8]> {

@@ -133,10 +133,7 @@ impl<'a> Route<'a> {
     #[inline]
     pub fn has_key(&self, key: impl AsRef<[u8]>) -> bool {
         let key = key.as_ref();
-        self.indexed_keys().any(|own| {
-            // Invalid UTF-8 is indexed and displayed as replacement characters, so match that form too.
-            own == key || (!own.is_ascii() && String::from_utf8_lossy(own).as_bytes() == key)
-        })
+        self.indexed_keys().any(|own| properties::reads_as(own, key))
     }
 
     #[inline]

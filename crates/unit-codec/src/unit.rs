@@ -210,6 +210,13 @@ impl<B: AsRef<[u8]>> Unit<B> {
         self.property(TAGS)
     }
 
+    /// Returns true if the [tag](Self::tag) is one of `tags`. This is faster than comparing the result of `tag`.
+    #[inline]
+    pub fn has_tag_among<'t>(&self, tags: impl IntoIterator<Item = &'t str>) -> bool {
+        let Some(own) = properties::find(self.raw_properties(), TAGS) else { return false };
+        tags.into_iter().any(|tag| properties::reads_as(own, tag.as_bytes()))
+    }
+
     /// Returns the keys in the `KEYS` property, including duplicates.
     #[inline]
     pub fn keys(&self) -> impl Iterator<Item = Cow<'_, str>> {

@@ -43,6 +43,7 @@ impl Footprint {
     /// Returns the footprint for these file sizes. If a size limit makes the log move on to a new segment before the
     /// last one is full, `sizes.segment_bytes` must be the number of bytes that a segment then holds, and not its file
     /// length.
+    #[inline]
     pub(crate) fn of(sizes: Sizes) -> Self {
         let filter = in_blocks(sizes.index.filter_bytes());
         Self {
@@ -158,6 +159,7 @@ pub(crate) struct Need {
 impl Room {
     /// Returns the room that appending these units takes. A new file is charged immediately with all the space that it
     /// can grow to.
+    #[inline(always)]
     pub(super) fn needed_for(units: &[NewUnit<'_>], appending: &Appending, sizes: Sizes) -> Self {
         let (dispatcher, appender) = (appending.dispatcher(), appending.appender());
         let footprint = Footprint::of(sizes);
@@ -172,15 +174,23 @@ impl Room {
             let following = if space > appender.fill_bytes() { appender.fill_bytes() } else { 0 };
             room.bytes += in_blocks(space) + in_blocks(following);
         }
+        let file_entries = u64::from(sizes.queue_file_entries);
+        let mut add_entries = |(topic, id): (&str, u32), count: usize| {
+            let end = dispatcher.queue_end(topic, id).get();
+            let beyond_last_file = (count as u64).saturating_sub(end.next_multiple_of(file_entries) - end);
+            if beyond_last_file > 0 {
+                room.queues += u64::from(end == 0);
+                room.bytes += beyond_last_file.div_ceil(file_entries) * footprint.queue_file;
+            }
+        };
         let queued = units.iter().map(NewUnit::route).filter(|route| route.is_queued());
-        let mut queues: SmallVec<[_; 8]> = queued.map(|route| (route.topic(), route.queue_id())).collect();
-        queues.sort_unstable();
-        let files_for = |entries: u64| entries.div_ceil(sizes.queue_file_entries.into());
-        for entries in queues.chunk_by(PartialEq::eq) {
-            let (topic, id) = entries[0];
-            let end = dispatcher.catalog().queue(topic, id).map_or(0, |queue| queue.max_offset().get());
-            room.queues += u64::from(end == 0);
-            room.bytes += (files_for(end + entries.len() as u64) - files_for(end)) * footprint.queue_file;
+        let queued = queued.map(|route| (route.topic(), route.queue_id()));
+        if units.len() == 1 {
+            queued.for_each(|queue| add_entries(queue, 1));
+        } else {
+            let mut queues: SmallVec<[_; 8]> = queued.collect();
+            queues.sort_unstable();
+            queues.chunk_by(PartialEq::eq).for_each(|entries| add_entries(entries[0], entries.len()));
         }
         room.bytes += room.queues * Footprint::QUEUE;
         room

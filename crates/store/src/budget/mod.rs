@@ -20,8 +20,8 @@ use crate::dir::state_file::Sizes;
 use crate::error::unless_disk_full;
 use crate::options::{Budget, WhenFull};
 use crate::sync::IgnorePoison;
-use crate::upkeep::Upkeep;
 use crate::upkeep::checkpoint::WritableParts;
+use crate::upkeep::{Recording, Upkeep};
 use crate::write::appending::{Appending, NewUnit};
 use crate::{Error, ErrorKind, PhysicalOffset, Result};
 
@@ -71,6 +71,7 @@ impl DiskBudget {
     /// Subtracts the disk space that a write's messages need from `self.room`, the space known to be left in the
     /// budget, and returns `None`. If the messages do not fit, subtracts nothing and returns the space that must be
     /// made available first. The caller must hold the lock that serializes appends.
+    #[inline]
     pub(crate) fn take_room(&self, write: &Write<'_>, appending: &Appending, units: &[NewUnit<'_>]) -> Option<Need> {
         let sizes = self.parts.view.sizes;
         let needed = Room::needed_for(units, appending, sizes);
@@ -81,6 +82,9 @@ impl DiskBudget {
         let spares_reserve = refuses && write.moves.is_empty() && write.on_behalf_of.is_none() && !units.is_empty();
         let filled = Sizes { segment_bytes: appending.appender().fill_bytes(), ..sizes };
         let reserve = if spares_reserve { Footprint::of(filled).kept_for_transactions(self.budget.bytes) } else { 0 };
+        if needed == Room::default() && reserve == 0 {
+            return None;
+        }
         let asked = Room { bytes: needed.bytes + reserve, ..needed };
         let mut room = self.room.lock().ignore_poison();
         if let Some(left) = room.less(asked).and(room.less(needed)) {
@@ -100,7 +104,7 @@ impl DiskBudget {
     pub(crate) fn drop_excess(&self, upkeep: &mut Upkeep) -> Result<()> {
         let start = start_without_excess(&self.parts, self.budget)?;
         if start > self.parts.view.log.start() {
-            upkeep.drop_before(start, None)?;
+            upkeep.drop_before(start, None, Recording::AtOnce)?;
         }
         Ok(())
     }
@@ -199,7 +203,7 @@ impl DiskBudget {
                     std::thread::sleep(IN_USE_WAIT);
                 }
                 Finding::DiscardSaved => discard_saved_derived_dirs(&self.parts.paths)?,
-                Finding::DropBefore(start) => drop(upkeep.drop_before(start, None)?),
+                Finding::DropBefore(start) => drop(upkeep.drop_before(start, None, Recording::ByNextTick)?),
             }
         }
     }

@@ -32,7 +32,10 @@ const DEFAULTS_FIT_KEEP_BYTES: u64 = 2 << 30;
 const SEGMENTS: u64 = 32;
 const FEWEST_SEGMENTS_IN_A_BUDGET: u64 = 16;
 const INDEX_FILES: u64 = 32;
-const QUEUE_FILES: u64 = 4096;
+const QUEUE_FILES: u64 = 512;
+/// Under a disk budget a queue file gets this smaller fraction. Each is charged at its full size, so larger files would
+/// allow fewer queues. The price is that a fast writer creates, syncs and deletes more of them.
+const QUEUE_FILES_IN_A_BUDGET: u64 = 4096;
 /// The maximum space that a message takes in addition to its body.
 const HEADER_ROOM: u64 = 64 << 10;
 /// The index space for one key: a 20-byte entry and a quarter of a 4-byte slot.
@@ -87,7 +90,7 @@ fn shrink(options: &mut Options, limit: u64, budget: Option<u64>) {
         (options.index_slots, options.index_entries) = index_slots_and_entries_for(limit);
     }
     if !options.chosen.queue_file {
-        options.queue_file_entries = queue_file_entries_for(limit);
+        options.queue_file_entries = queue_file_entries_for(limit, budget);
     }
 }
 
@@ -103,9 +106,10 @@ fn index_slots_and_entries_for(limit: u64) -> (u32, u32) {
     (entries / 4, entries)
 }
 
-fn queue_file_entries_for(limit: u64) -> u32 {
+fn queue_file_entries_for(limit: u64, budget: Option<u64>) -> u32 {
+    let bytes = (limit / QUEUE_FILES).min(budget.map_or(u64::MAX, |bytes| bytes / QUEUE_FILES_IN_A_BUDGET));
     let most = consumequeue::Options::DEFAULT_FILE_ENTRIES.into();
-    (limit / QUEUE_FILES / ENTRY_LEN as u64).clamp(MIN_QUEUE_FILE_ENTRIES, most) as u32
+    (bytes / ENTRY_LEN as u64).clamp(MIN_QUEUE_FILE_ENTRIES, most) as u32
 }
 
 /// Returns how many bytes the writer may put in a segment before it starts the next one. A small disk budget or
@@ -146,7 +150,7 @@ pub(crate) fn smaller_sizes(sizes: Sizes, catalog: &Catalog, options: &Options) 
     let (slots, entries) = index_slots_and_entries_for(budget);
     filled.index =
         Geometry::new(slots, entries).filter(|it| it.file_bytes() < sizes.index.file_bytes()).unwrap_or(sizes.index);
-    filled.queue_file_entries = queue_file_entries_for(budget).min(sizes.queue_file_entries);
+    filled.queue_file_entries = queue_file_entries_for(budget, Some(budget)).min(sizes.queue_file_entries);
     let least_entries = MIN_QUEUE_FILE_ENTRIES as u32;
     while filled.queue_file_entries > least_entries && Footprint::of(filled).most_queues(budget) < 2 * queues {
         filled.queue_file_entries = (filled.queue_file_entries / 2).max(least_entries);

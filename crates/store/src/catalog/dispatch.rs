@@ -182,6 +182,15 @@ impl Dispatcher {
         }
     }
 
+    /// Returns the offset that a queue's next message gets, without creating the queue.
+    #[inline]
+    pub(crate) fn queue_end(&self, topic: &str, queue_id: u32) -> QueueOffset {
+        match self.slots.find_by_name(topic, queue_id) {
+            Some(id) => self.slots[id].queue.max_offset(),
+            None => self.catalog.queue(topic, queue_id).map_or(QueueOffset::ZERO, |queue| queue.max_offset()),
+        }
+    }
+
     /// Returns a queue, which is created if it does not exist.
     #[inline(always)]
     pub(crate) fn target(&mut self, topic: &str, queue_id: u32) -> Result<Target<'_>> {
@@ -204,7 +213,8 @@ impl Dispatcher {
     /// Returns the queues that may have been given an entry since the last call.
     pub(crate) fn take_changed(&mut self) -> Vec<ListedQueue> {
         let take = |(name, id): (Arc<str>, u32)| {
-            let slot = self.slots.get_mut(&name, id)?;
+            let found = self.slots.find_by_name(&name, id)?;
+            let slot = &mut self.slots[found];
             std::mem::take(&mut slot.is_changed).then(|| (name, id, slot.queue.clone()))
         };
         self.changed.drain(..).filter_map(take).collect()

@@ -6,6 +6,9 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
+/// A queue id below this is always found without hashing.
+const LOW_IDS: usize = 32;
+
 /// Maps each topic to a value `T`, and each of its queues to a value `Q`.
 ///
 /// A lookup has two steps: [`select`](Self::select) the topic, and then [`find`](Self::find) the queue in it.
@@ -24,7 +27,10 @@ struct Topic<T, Q> {
     value: T,
     /// Each queue's id and value, in the order of insertion.
     slots: Vec<(u32, Q)>,
+    /// The index in `slots` for each queue id.
     by_id: HashMap<u32, usize>,
+    /// Repeats `by_id` for the ids below this table's length, which are then found without hashing.
+    by_low_id: Vec<Option<u32>>,
 }
 
 /// Identifies a queue within one map. It is valid until a topic is removed.
@@ -58,7 +64,13 @@ impl<T, Q> QueueMap<T, Q> {
         self.by_name.get(name).copied().unwrap_or_else(|| {
             let name = Arc::<str>::from(name);
             self.by_name.insert(name.clone(), self.topics.len());
-            self.topics.push(Topic { name, value: new(), slots: Vec::new(), by_id: HashMap::default() });
+            self.topics.push(Topic {
+                name,
+                value: new(),
+                slots: Vec::new(),
+                by_id: HashMap::default(),
+                by_low_id: Vec::new(),
+            });
             self.topics.len() - 1
         })
     }
@@ -70,27 +82,44 @@ impl<T, Q> QueueMap<T, Q> {
     /// Looks up a queue of the topic that was last passed to [`select`](Self::select).
     #[inline(always)]
     pub(crate) fn find(&self, queue_id: u32) -> Option<SlotId> {
-        let Topic { slots, by_id, .. } = &self.topics[self.selected];
-        // Queues are usually first used in the order of their ids, so the id is a good guess at the index.
-        let guess = Some(queue_id as usize).filter(|&guess| slots.get(guess).is_some_and(|(id, _)| *id == queue_id));
-        Some(SlotId { topic: self.selected, slot: guess.or_else(|| by_id.get(&queue_id).copied())? })
+        self.find_in(self.selected, queue_id)
+    }
+
+    /// Looks up a queue of any topic. Unlike [`select`](Self::select), this never adds the topic, and does not change
+    /// which topic later calls of `find` and `insert` operate on.
+    #[inline]
+    pub(crate) fn find_by_name(&self, topic: &str, queue_id: u32) -> Option<SlotId> {
+        let is_selected = self.topics.get(self.selected).is_some_and(|it| *it.name == *topic);
+        self.find_in(if is_selected { self.selected } else { *self.by_name.get(topic)? }, queue_id)
+    }
+
+    #[inline(always)]
+    fn find_in(&self, topic: usize, queue_id: u32) -> Option<SlotId> {
+        let Topic { by_low_id, by_id, .. } = &self.topics[topic];
+        let slot = match by_low_id.get(queue_id as usize) {
+            Some(slot) => slot.map(|slot| slot as usize),
+            None => by_id.get(&queue_id).copied(),
+        };
+        Some(SlotId { topic, slot: slot? })
     }
 
     /// Adds a queue to the topic that was last passed to [`select`](Self::select). The topic must not have that queue
     /// yet.
     pub(crate) fn insert(&mut self, queue_id: u32, value: Q) -> SlotId {
-        let Topic { slots, by_id, .. } = &mut self.topics[self.selected];
+        let Topic { slots, by_low_id, by_id, .. } = &mut self.topics[self.selected];
         by_id.insert(queue_id, slots.len());
+        // Extend the table only in proportion to the number of queues, so that one large id takes no more memory.
+        let low_ids = queue_id as usize + 1;
+        if low_ids <= LOW_IDS.max(2 * slots.len()) {
+            let slot_of = |id: usize| by_id.get(&(id as u32)).map(|&slot| slot as u32);
+            by_low_id.extend((by_low_id.len()..low_ids).map(slot_of));
+        }
+        if let Some(slot) = by_low_id.get_mut(queue_id as usize) {
+            *slot = Some(slots.len() as u32);
+        }
         slots.push((queue_id, value));
         self.queue_count += 1;
         SlotId { topic: self.selected, slot: slots.len() - 1 }
-    }
-
-    /// Returns the value of a queue, or `None` if its topic or id is unknown. Unlike [`select`](Self::select), this
-    /// never adds the topic, and does not change which topic later calls of `find` and `insert` operate on.
-    pub(crate) fn get_mut(&mut self, topic: &str, queue_id: u32) -> Option<&mut Q> {
-        let Topic { slots, by_id, .. } = &mut self.topics[*self.by_name.get(topic)?];
-        Some(&mut slots[*by_id.get(&queue_id)?].1)
     }
 
     /// Returns a queue's topic, id and value.

@@ -6,9 +6,11 @@
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use foldhash::HashMap;
+use smallvec::SmallVec;
 
 use super::file::{QueuePositions, Subscription};
 use crate::QueueOffset;
+use crate::change::Bounds;
 use crate::sync::IgnorePoison;
 
 /// A position in the list of queues that a reader has accessed (`read::ChangedQueues`). It lets the next commit include
@@ -21,8 +23,14 @@ pub(crate) struct ChangeCursor {
     pub(crate) moves: usize,
 }
 
-/// A reader's position in each queue, by queue id, at the time of a commit.
-pub(crate) type Reached = Vec<(u32, QueueOffset)>;
+/// How far a reader has come at the time of a commit.
+#[derive(Clone, Debug)]
+pub(crate) struct Reached {
+    /// The reader's positions by queue id, in at least those queues in which it has moved since its last commit.
+    pub(crate) positions: SmallVec<[(u32, QueueOffset); 2]>,
+    /// Where the reader's list of accessed queues ended.
+    pub(crate) mark: Option<ChangeCursor>,
+}
 
 /// Records the positions that one open reader has committed to one group, and whether the group has been reset since.
 #[derive(Debug)]
@@ -44,6 +52,9 @@ struct LinkState {
     /// The reader logs each access to a queue in a list. This is where that list ended at an earlier successful commit,
     /// so the next commit needs to include only the queues that were logged after this point.
     mark: Option<ChangeCursor>,
+    /// Like `mark`, for the last successful transaction. A transaction cannot go by a plain commit's mark, because a
+    /// crash could lose that commit and keep the transaction.
+    transacted_mark: Option<ChangeCursor>,
     /// The id of a queue in which the group was reset after the link was created.
     reset_in: Option<u32>,
     /// True if the reader has not been asked for a message yet.
@@ -53,40 +64,43 @@ struct LinkState {
 }
 
 impl ReaderLink {
-    /// Returns the positions that the reader last committed to the group, or started from. A transaction that advances
-    /// the group to `next` may succeed only if the group is still at the returned positions.
+    /// Returns where the group must be for a transaction to advance it to `next`: at the positions that the reader last
+    /// committed, or started from. `starts` has the queues to check, each with the offset at which the reader began in
+    /// it. Where the reader knows of no position, the group must not be past that offset.
     ///
     /// The outcome of the reader's previous transaction may not be known yet. If `next` is past that transaction's
     /// target in any queue, the new transaction follows on from it, so the result includes that target. Otherwise the
     /// new transaction is a retry. It then gets the same result as the previous one did, so that at most one of the two
     /// succeeds.
-    pub(crate) fn left_at(&self, next: &[(u32, QueueOffset)]) -> QueuePositions {
-        let state = self.state();
-        let mut left_at = state.confirmed.clone();
-        if let Some(in_flight) = &state.in_flight
-            && next.iter().any(|(id, next)| in_flight.get(id) < Some(next))
-        {
-            move_forward(&mut left_at, in_flight.iter().map(|(&id, &offset)| (id, offset)));
-        }
-        left_at
+    pub(crate) fn bounds(&self, next: &Reached, starts: impl Iterator<Item = (u32, QueueOffset)>) -> Vec<Bounds> {
+        let LinkState { confirmed, in_flight, .. } = &*self.state();
+        let target = |id: &u32| in_flight.as_ref().and_then(|it| it.get(id)).max(confirmed.get(id));
+        let follows_on = in_flight.is_some() && next.positions.iter().any(|(id, next)| target(id) < Some(next));
+        let bounds = |(queue_id, start)| {
+            let least = if follows_on { target(&queue_id) } else { confirmed.get(&queue_id) }.copied();
+            Bounds { queue_id, least, most: least.or(Some(start)) }
+        };
+        starts.map(bounds).collect()
     }
 
-    pub(crate) fn note_in_flight(&self, reached: &[(u32, QueueOffset)]) {
-        self.state().in_flight = Some(reached.iter().copied().collect());
+    pub(crate) fn note_in_flight(&self, reached: &Reached) {
+        self.state().in_flight = Some(reached.positions.iter().copied().collect());
     }
 
     pub(crate) fn note_failure(&self) {
         self.state().in_flight = None;
     }
 
-    /// Records that a commit of the positions `reached` has succeeded. The reader logs each access to a queue in a
-    /// list, and `mark`, if given, is the current end of that list. The next commit then needs to include only the
-    /// queues that are logged after `mark`.
-    pub(crate) fn note_success(&self, reached: &[(u32, QueueOffset)], mark: Option<ChangeCursor>) {
-        let state = &mut *self.state();
-        move_forward(&mut state.confirmed, reached.iter().copied());
-        state.in_flight.take_if(|in_flight| in_flight.iter().all(|(id, next)| state.confirmed.get(id) >= Some(next)));
-        state.mark = mark.or(state.mark);
+    /// Records that a commit outside a transaction has succeeded.
+    pub(crate) fn note_commit(&self, reached: &Reached) {
+        self.state().confirm(reached);
+    }
+
+    /// Records that a transaction has succeeded.
+    pub(crate) fn note_transaction(&self, reached: &Reached) {
+        let mut state = self.state();
+        state.confirm(reached);
+        state.transacted_mark = reached.mark;
     }
 
     /// Clears all state except the filter. This is for a reader whose topic was deleted, and which restarts at offset
@@ -106,6 +120,13 @@ impl ReaderLink {
 
     pub(crate) fn mark(&self) -> Option<ChangeCursor> {
         self.state().mark
+    }
+
+    /// Returns the mark after which the queues of the next transaction were accessed. Returns `None` after a reset, so
+    /// that the transaction checks every queue and notices it.
+    pub(crate) fn transacted_mark(&self) -> Option<ChangeCursor> {
+        let state = self.state();
+        state.transacted_mark.filter(|_| state.reset_in.is_none())
     }
 
     pub(crate) fn confirmed_in(&self, queue_id: u32) -> Option<QueueOffset> {
@@ -129,10 +150,14 @@ impl ReaderLink {
     }
 }
 
-fn move_forward(positions: &mut QueuePositions, to: impl Iterator<Item = (u32, QueueOffset)>) {
-    for (id, offset) in to {
-        let position = positions.entry(id).or_default();
-        *position = offset.max(*position);
+impl LinkState {
+    fn confirm(&mut self, reached: &Reached) {
+        for &(id, offset) in &reached.positions {
+            let position = self.confirmed.entry(id).or_default();
+            *position = offset.max(*position);
+        }
+        self.in_flight.take_if(|in_flight| in_flight.iter().all(|(id, next)| self.confirmed.get(id) >= Some(next)));
+        self.mark = reached.mark;
     }
 }
 

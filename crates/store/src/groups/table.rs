@@ -11,6 +11,14 @@ use crate::catalog::Catalog;
 use crate::change::{Bounds, Commit, Move, MoveRule, Write};
 use crate::{Error, PhysicalOffset, QueueOffset, Result};
 
+/// The way in which new positions may move a group.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Direction {
+    /// A position that the group has already passed is ignored.
+    Forward,
+    Any,
+}
+
 #[derive(Debug)]
 pub(crate) struct PositionTable {
     /// The positions, or an error if `consumerOffset.json` is corrupt. A corrupt file is never overwritten: operations
@@ -147,24 +155,24 @@ impl PositionTable {
 impl PositionTable {
     /// Fails if `consumerOffset.json` is corrupt, or if the group's position was reset while the committing reader was
     /// open, so that the commit would undo the reset.
-    pub(crate) fn check_commit(&self, subscription: &Subscription, commit: &Commit<'_>) -> Result<()> {
+    pub(crate) fn check_commit(&self, commit: &Commit<'_>) -> Result<()> {
         self.file()?;
-        let conflict = |id| Error::of_position(commit.group, commit.topic, id, self.position(subscription, id));
+        let key = commit.subscription;
+        let conflict = |id| Error::of_position(key.group(), key.topic(), id, self.position(key, id));
         (commit.reset_in)().map_or(Ok(()), |queue_id| Err(conflict(queue_id)))
     }
 
     /// Moves a group forward to where its reader is. Returns false, and does nothing, if the reader's topic has been
     /// deleted.
     pub(crate) fn commit(&mut self, commit: &Commit<'_>, catalog: &Catalog) -> Result<bool> {
-        let subscription = Subscription::new(commit.topic, commit.group);
-        self.check_commit(&subscription, commit)?;
+        self.check_commit(commit)?;
+        let subscription = commit.subscription;
         let still_applies = match commit.generation {
-            Some(_) => catalog.generation_of(commit.topic) == commit.generation,
-            None => unit_codec::check_topic(commit.topic).is_ok(),
+            Some(_) => catalog.generation_of(subscription.topic()) == commit.generation,
+            None => unit_codec::check_topic(subscription.topic()).is_ok(),
         };
         if still_applies {
-            let forward = commit.changed.iter().filter(|&&(id, next)| self.position(&subscription, id) < Some(next));
-            self.set_unlogged(&subscription, Vec::from_iter(forward.copied()));
+            self.set_unlogged(subscription, commit.changed.iter().copied(), Direction::Forward);
         }
         Ok(still_applies)
     }
@@ -173,7 +181,11 @@ impl PositionTable {
     pub(crate) fn move_group(&mut self, wanted: &Move, catalog: &Catalog) {
         if catalog.generation_of(&wanted.topic) == wanted.generation {
             self.note_reset(wanted);
-            self.set_unlogged(&Subscription::new(&wanted.topic, &wanted.group), wanted.positions.iter().copied());
+            self.set_unlogged(
+                &Subscription::new(&wanted.topic, &wanted.group),
+                wanted.positions.iter().copied(),
+                Direction::Any,
+            );
         }
     }
 
@@ -182,9 +194,10 @@ impl PositionTable {
         &mut self,
         subscription: &Subscription,
         positions: impl IntoIterator<Item = (u32, QueueOffset)>,
+        direction: Direction,
     ) {
         let before = self.version;
-        self.set(subscription, positions);
+        self.set(subscription, positions, direction);
         if self.version > before {
             self.unlogged = Some(self.version);
         }
@@ -233,15 +246,23 @@ impl PositionTable {
         }
     }
 
-    fn set(&mut self, subscription: &Subscription, positions: impl IntoIterator<Item = (u32, QueueOffset)>) {
+    fn set(
+        &mut self,
+        subscription: &Subscription,
+        positions: impl IntoIterator<Item = (u32, QueueOffset)>,
+        direction: Direction,
+    ) {
         let Self { file: Ok(file), version, unsaved, links, .. } = self else { return };
-        let is_new = !file.table.contains_key(subscription);
-        let queues = match file.table.get_mut(subscription) {
-            Some(queues) => queues,
-            None => file.table.entry(subscription.clone()).or_default(),
+        let (queues, is_new) = match file.table.get_mut(subscription) {
+            Some(queues) => (queues, false),
+            None => (file.table.entry(subscription.clone()).or_default(), true),
         };
         for (id, offset) in positions {
-            let from = queues.insert(id, offset);
+            let from = match queues.get_mut(&id) {
+                Some(position) if direction == Direction::Forward && *position > offset => continue,
+                Some(position) => Some(std::mem::replace(position, offset)),
+                None => queues.insert(id, offset),
+            };
             *version += u64::from(from != Some(offset));
             match unsaved {
                 Some(steps) if from < Some(offset) => steps.add(subscription, id, (from, offset)),
@@ -324,7 +345,7 @@ impl PositionTable {
             return;
         }
         for (subscription, queues) in new {
-            self.set(subscription, queues.iter().map(|(&id, &next)| (id, next)));
+            self.set(subscription, queues.iter().map(|(&id, &next)| (id, next)), Direction::Any);
         }
         if let Ok(file) = &mut self.file {
             file.set_log_offset(end);

@@ -1,10 +1,13 @@
 //! Converts a reader's progress into new positions for a consumer group.
 
+use std::borrow::Cow;
 use std::sync::Arc;
+
+use smallvec::SmallVec;
 
 use super::Reader;
 use super::queue_cursor::QueueCursor;
-use crate::change::{Bounds, Change, Commit, Durability, Handle, Move, MoveRule, Outcome};
+use crate::change::{Change, Commit, Durability, Handle, Move, MoveRule, Outcome};
 use crate::groups::file::Subscription;
 use crate::groups::links::{ChangeCursor, Reached, ReaderLink};
 use crate::sync::IgnorePoison;
@@ -79,19 +82,21 @@ impl Reader {
         if let Some(queue_id) = self.uncommitted_at_deletion {
             return Err(Error::of_position(group, &self.topic, queue_id, None));
         }
-        if self.queues.iter().any(|place| place.position().is_some() && !place.is_covered_by(place.position())) {
+        let link = self.link_to(group).into_owned();
+        let places = self.moved_since(link.transacted_mark());
+        if places.iter().any(|place| !place.is_covered_by(place.position())) {
             let cause = "`until` has left out a message before one that the reader yielded, so no position covers what \
                 it has read; make the reader from the group";
             return Err(Error::new(ErrorKind::InvalidInput, cause));
         }
-        let (link, reached) = (self.link_to(group), self.reached(None));
-        let left_at = link.left_at(&reached);
-        let bounds = self.queues.iter().filter(|place| place.position().is_some()).map(|place| {
-            let least = left_at.get(&place.id).copied();
-            Bounds { queue_id: place.id, least, most: least.or(Some(place.began_at())) }
-        });
-        let (group, topic, rule) = (group.to_owned(), self.topic.clone(), MoveRule::Within(bounds.collect()));
-        Ok((Move { group, topic, generation: self.generation, positions: reached.clone(), rule }, link, reached))
+        let reached = self.reached(&places);
+        let bounds = link.bounds(&reached, places.iter().map(|place| (place.id, place.began_at())));
+        let (group, topic, positions) = (group.to_owned(), self.topic.clone(), reached.positions.to_vec());
+        Ok((
+            Move { group, topic, generation: self.generation, positions, rule: MoveRule::Within(bounds) },
+            link,
+            reached,
+        ))
     }
 
     /// Commits the reader's positions to `group` without a transaction. Such a commit never moves the group backwards.
@@ -110,19 +115,18 @@ impl Reader {
         durability: Durability,
         updates_link: bool,
     ) -> Result<()> {
-        let changed = self.reached(link.mark());
+        let reached = self.reached(&self.moved_since(link.mark()));
         let commit = Commit {
-            group: link.subscription.group(),
-            topic: &self.topic,
+            subscription: &link.subscription,
             generation: self.generation,
-            changed: &changed,
-            all: &|| self.reached(None),
+            changed: &reached.positions,
+            all: &|| self.reached(&self.moved_since(None)).positions.into_vec(),
             reset_in: &|| link.reset_in(),
         };
         let mut outcome = Outcome::default();
         let result = through.apply_into(Change::Commit(&commit), durability, &mut outcome);
         if outcome.had_topic && updates_link {
-            link.note_success(&changed, self.moves.mark());
+            link.note_commit(&reached);
         }
         result
     }
@@ -156,11 +160,7 @@ impl Reader {
     /// shares a description of the filter with the group. A reader does not commit skipped messages automatically while
     /// another reader of the group, with a different filter, may want them.
     pub(crate) fn note_filter(&mut self) {
-        if !std::mem::replace(&mut self.is_filtered, true) {
-            // A reader without a filter does not always record how far it has yielded messages, so record that now.
-            // Until now nothing was filtered out, so every message that was read was also yielded.
-            self.queues.iter_mut().for_each(QueueCursor::note_yield);
-        }
+        self.is_filtered = true;
         if let Some(link) = &self.own_link {
             link.set_filter(format!("{:?}", (&self.tags, &self.properties, self.since)));
         }
@@ -180,21 +180,51 @@ impl Reader {
     }
 
     /// Returns the record of what this reader has committed to `group`, creating it on first use.
-    fn link_to(&self, group: &str) -> Arc<ReaderLink> {
+    fn link_to(&self, group: &str) -> Cow<'_, Arc<ReaderLink>> {
+        let is_to_group = |link: &&Arc<ReaderLink>| link.subscription.group() == group;
+        if let Some(own) = self.own_link.as_ref().filter(is_to_group) {
+            return Cow::Borrowed(own);
+        }
         let mut links = self.links.lock().ignore_poison();
-        links.iter().find(|link| link.subscription.group() == group).cloned().unwrap_or_else(|| {
+        Cow::Owned(links.iter().find(is_to_group).cloned().unwrap_or_else(|| {
             let link = self.positions.table().link(&Subscription::new(&self.topic, group), self.only);
             links.push(link.clone());
             link
-        })
+        }))
     }
 
-    /// Returns the positions to commit. If `since` identifies an earlier commit, queues whose position has not changed
-    /// since that commit may be omitted. A position past the end of its queue is omitted too: a reader can be started
-    /// there, but has then read nothing.
-    fn reached(&self, since: Option<ChangeCursor>) -> Reached {
-        let end_of = |id| self.view.catalog.queue(&self.topic, id).map(|queue| queue.max_offset());
-        let is_deleted = self.view.catalog.generation_of(&self.topic) != self.generation;
-        self.queue_positions(since).filter(|&(id, offset)| is_deleted || Some(offset) <= end_of(id)).collect()
+    /// Returns the cursors that have a position, sorted by queue id. If `since` identifies an earlier commit, those that
+    /// have not moved since that commit may be omitted.
+    #[inline(always)]
+    fn moved_since<'r>(&'r self, since: Option<ChangeCursor>) -> SmallVec<[&'r QueueCursor; 2]> {
+        let mut places = SmallVec::<[_; 2]>::new();
+        let mut add = |place: &'r QueueCursor| {
+            if place.position().is_some() {
+                places.push(place);
+            }
+        };
+        match since.and_then(|mark| self.moves.since(mark)) {
+            Some(moved) => moved.iter().filter_map(|&index| self.queues.get(index)).for_each(&mut add),
+            None => self.queues.iter().for_each(&mut add),
+        }
+        if places.len() > 1 {
+            places.sort_unstable_by_key(|place| place.id);
+            places.dedup_by_key(|place| place.id);
+        }
+        places
+    }
+
+    /// Returns the positions to commit for these cursors. A position past the end of its queue is omitted: a reader can
+    /// be started there, but has then read nothing.
+    #[inline(always)]
+    fn reached(&self, places: &[&QueueCursor]) -> Reached {
+        let is_deleted = || self.view.catalog.generation_of(&self.topic) != self.generation;
+        let mut positions = SmallVec::new();
+        for place in places {
+            if let Some(position) = place.position().filter(|&it| it <= place.queue_end() || is_deleted()) {
+                positions.push((place.id, position));
+            }
+        }
+        Reached { positions, mark: self.moves.mark() }
     }
 }

@@ -1,49 +1,46 @@
 //! Reads one queue, or all of a topic's queues in log order, with optional filters, and waits for more messages.
 
+mod changed_queues;
 pub(crate) mod commits;
+mod earliest;
 pub(crate) mod find;
 pub(crate) mod follower;
 pub(crate) mod newest;
 pub(crate) mod queue_cursor;
 pub(crate) mod scan;
 pub(crate) mod stats;
+pub(crate) mod tag_filter;
 
-use std::cmp::Reverse;
-use std::collections::{BTreeMap, BinaryHeap};
-use std::str::FromStr;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::collections::BTreeMap;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use commitlog::Cursor;
 
+use self::changed_queues::ChangedQueues;
+use self::earliest::Earliest;
 use self::queue_cursor::QueueCursor;
+use self::tag_filter::TagFilter;
 use crate::catalog::Generation;
 use crate::catalog::view::{SameLog, View};
 use crate::change::Handle;
-use crate::groups::links::{ChangeCursor, ReaderLink};
+use crate::groups::links::ReaderLink;
 use crate::groups::positions::Positions;
 use crate::sync::Signal;
-use crate::{Error, ErrorKind, PhysicalOffset, QueueOffset, Result, StoredMessage, Timestamp};
+use crate::{Error, PhysicalOffset, QueueOffset, Result, StoredMessage, Timestamp};
 
 /// The maximum number of entries that a reader buffers, summed over all its queues.
 const BUFFERED_ENTRIES: usize = 1 << 16;
 /// The maximum number of entries that a reader buffers for one queue.
 const MAX_BATCH: usize = 2048;
 
-/// If a reader has at most this many queues, a commit to a consumer group checks them all, which is faster than
-/// tracking the ones in which the reader's position has changed.
-const FEW_QUEUES: usize = 16;
-
-/// The source of unique values for [`ChangedQueues::epoch`].
-static NEXT_EPOCH: AtomicU64 = AtomicU64::new(0);
-
 /// Iterates over the messages of one queue, or of all queues of a topic in log order, including queues that are created
 /// later.
 ///
 /// `None` means that the reader has caught up. Call `next` again later, or wait with
-/// [`next_timeout`](Self::next_timeout) or [`next_async`](Self::next_async). After a [`Damaged`](ErrorKind::Damaged) or
-/// [`Expired`](ErrorKind::Expired) error, the reader continues after the lost messages. After any other error, the next
+/// [`next_timeout`](Self::next_timeout) or [`next_async`](Self::next_async). After a [`Damaged`](crate::ErrorKind::Damaged) or
+/// [`Expired`](crate::ErrorKind::Expired) error, the reader continues after the lost messages. After any other error, the next
 /// call retries the same read.
 #[derive(Debug)]
 #[must_use = "a reader does nothing until it is asked for a message"]
@@ -84,8 +81,8 @@ pub struct Reader {
     round_end: PhysicalOffset,
     /// The indices in `queues` of the queues whose next entry has not been looked up yet.
     unknown: Vec<usize>,
-    /// The indices in `queues` of the queues whose next entry is known, as a min-heap by that entry's physical offset.
-    ready: BinaryHeap<Reverse<(PhysicalOffset, usize)>>,
+    /// Orders the queues by their next entry in this round. It is up to date only for those that are not in `unknown`.
+    earliest: Earliest,
     tags: TagFilter,
     properties: Vec<(String, String)>,
     since: Timestamp,
@@ -139,7 +136,7 @@ impl Reader {
             catalog_version: None,
             round_end: PhysicalOffset::ZERO,
             unknown: Vec::new(),
-            ready: BinaryHeap::new(),
+            earliest: Earliest::new(0),
             tags: TagFilter::default(),
             properties: Vec::new(),
             since: Timestamp::MIN,
@@ -206,7 +203,7 @@ impl Reader {
     }
 
     /// Returns the next message, waiting for up to `timeout` if there is none yet. If no message is left and the store
-    /// is closed, returns a [`Closed`](ErrorKind::Closed) error.
+    /// is closed, returns a [`Closed`](crate::ErrorKind::Closed) error.
     pub fn next_timeout(&mut self, timeout: Duration) -> Option<Result<StoredMessage>> {
         self.next().or_else(|| self.signal().wait_for(timeout, || self.next_or_end()))
     }
@@ -215,7 +212,7 @@ impl Reader {
     /// While there is a backlog, the future is always ready, so it does not yield to other tasks.
     ///
     /// # Errors
-    /// Returns the same errors as the iterator, or [`Closed`](ErrorKind::Closed) if no message is left and the store is
+    /// Returns the same errors as the iterator, or [`Closed`](crate::ErrorKind::Closed) if no message is left and the store is
     /// closed.
     pub async fn next_async(&mut self) -> Result<StoredMessage> {
         if let Some(message) = self.next() {
@@ -262,25 +259,40 @@ impl Reader {
         is_held_up.then(|| self.handle.syncer.missed_since(&mut self.missed_syncs)).flatten()
     }
 
-    /// Returns the reader's position in each queue. `since` is a point in the reader's progress, from
-    /// [`ChangedQueues::mark`]. If it is given, queues whose position has not changed since that point may be omitted.
-    fn queue_positions(&self, since: Option<ChangeCursor>) -> impl Iterator<Item = (u32, QueueOffset)> {
-        let moved = since.and_then(|mark| self.moves.since(mark));
-        let all = if moved.is_some() { &[] } else { &self.queues[..] };
-        let places = moved.into_iter().flatten().filter_map(|&index| self.queues.get(index)).chain(all);
-        places.filter_map(|place| Some((place.id, place.position()?)))
-    }
-
-    /// The fast path for a reader with one queue and no filter. `None` means that the general path must be taken.
+    /// Takes the next message if that needs no I/O and no decision: the entries are buffered, and the message is intact
+    /// and wanted. `None` means that [`try_next`](Self::try_next) must continue from here.
     #[inline(always)]
     fn next_if_simple(&mut self) -> Option<StoredMessage> {
-        // If `unknown` is empty, the queue has no entry to look up before `round_end`. Only the general path can move
-        // `round_end` forward.
-        if self.is_filtered || self.unknown.is_empty() || self.has_store_changed() {
+        // A filter by property may reject most messages, each of which `try_next` would then read a second time.
+        if !self.properties.is_empty() || self.has_store_changed() {
             return None;
         }
-        let [place] = &mut self.queues[..] else { return None };
-        place.take_if_simple(&self.cursor, &self.topic, self.round_end.min(self.same_log.checked_end()))
+        let end = self.round_end.min(self.same_log.checked_end());
+        let next_entry = |place: &QueueCursor| place.fetched().filter(|entry| entry.physical_offset() < end);
+        // After a message has been taken, only its own queue's next entry is unknown.
+        let [index] = &mut self.unknown[..] else { return None };
+        let (index, entry) = loop {
+            let mut entry = next_entry(&self.queues[*index])?;
+            if self.queues.len() > 1 {
+                self.earliest.set(*index, Some(entry.physical_offset()));
+                *index = self.earliest.queue()?;
+                self.moves.note(*index);
+                entry = next_entry(&self.queues[*index])?;
+            }
+            if self.tags.may_match(entry.tag_code()) {
+                break (*index, entry);
+            }
+            self.queues[*index].pass(entry);
+            self.has_passed_over = true;
+        };
+        let message = self.queues[index].read_if_intact(entry, &self.cursor, &self.topic)?;
+        if self.is_filtered && (message.store_timestamp() > self.until || !self.wants(&message)) {
+            return None;
+        }
+        let place = &mut self.queues[index];
+        place.pass(entry);
+        place.note_yield();
+        Some(message)
     }
 
     /// Returns true if, since the last call of `catch_up_with_store`, any topic has been deleted or `self.view` has
@@ -309,31 +321,19 @@ impl Reader {
             }
             let view = &*self.view;
             let batch = (BUFFERED_ENTRIES >> self.queues.len().max(1).ilog2()).min(MAX_BATCH);
-            let mut next = None;
             while let Some(&index) = self.unknown.last() {
                 self.moves.note(index);
                 let entry = self.queues[index].peek(view, &mut self.cursor, &self.topic, batch)?;
                 self.unknown.pop();
-                let Some((entry, offset)) = entry.map(|entry| (entry, entry.physical_offset())) else { continue };
-                // An entry that points past the end of the log is damaged. Take it now, because `round_end` would not
-                // reach it, and it would block the rest of its queue.
-                if offset < self.round_end || offset >= view.log.end() {
-                    if self.unknown.is_empty() && self.ready.is_empty() {
-                        next = Some((index, entry));
-                    } else {
-                        self.ready.push(Reverse((
-                            if offset < self.round_end { offset } else { PhysicalOffset::ZERO },
-                            index,
-                        )));
-                    }
-                }
+                let offset = entry.and_then(|entry| match entry.physical_offset() {
+                    offset if offset < self.round_end => Some(offset),
+                    // An entry that points past the end of the log is damaged. Take it first, because `round_end` would
+                    // not reach it, and it would block the rest of its queue.
+                    offset => (offset >= view.log.end()).then_some(PhysicalOffset::ZERO),
+                });
+                self.earliest.set(index, offset);
             }
-            if next.is_none()
-                && let Some(Reverse((_, index))) = self.ready.pop()
-            {
-                next = self.queues[index].peek(view, &mut self.cursor, &self.topic, batch)?.map(|entry| (index, entry));
-            }
-            let Some((index, entry)) = next else {
+            let Some(index) = self.earliest.queue() else {
                 if self.has_passed_over {
                     self.commit_passed_over();
                 }
@@ -346,6 +346,7 @@ impl Reader {
             self.unknown.push(index);
             self.moves.note(index);
             let place = &mut self.queues[index];
+            let Some(entry) = place.peek(view, &mut self.cursor, &self.topic, batch)? else { continue };
             if !self.tags.may_match(entry.tag_code()) {
                 place.pass(entry);
                 self.has_passed_over = true;
@@ -359,7 +360,10 @@ impl Reader {
                     // part of the log where timestamps are in order, because there all later messages are too new as
                     // well.
                     place.is_finished = is_of_group || message.physical_offset() >= view.catalog.ordered_from();
-                    self.unknown.retain(|_| !place.is_finished);
+                    if place.is_finished {
+                        self.unknown.clear();
+                        self.earliest.set(index, None);
+                    }
                 } else if self.wants(&message) {
                     self.queues[index].note_yield();
                     return Ok(Some(message));
@@ -416,6 +420,7 @@ impl Reader {
         let found = self.generation.map(|_| catalog.queues_of(&self.topic, self.only)).unwrap_or_default();
         let queue_of = |id| found.binary_search_by_key(&id, |(id, _)| *id).ok().map(|at| found[at].1.clone());
         self.moves.restart(found.len());
+        self.earliest = Earliest::new(found.len());
         for place in &mut self.queues {
             queue_of(place.id).map_or(Ok(()), |queue| place.switch_to(queue))?;
         }
@@ -453,7 +458,7 @@ impl Reader {
         self.moves.restart(self.queues.len());
         self.catalog_version = None;
         self.unknown.clear();
-        self.ready.clear();
+        self.earliest = Earliest::new(0);
     }
 }
 
@@ -466,99 +471,6 @@ impl Iterator for Reader {
             Some(message) => Some(Ok(message)),
             None => self.next_in_general(),
         }
-    }
-}
-
-/// Records the queues in which a reader's position may have changed, so that a commit to a consumer group need not
-/// check all of the reader's queues. Nothing is recorded if the reader has at most [`FEW_QUEUES`] queues.
-#[derive(Debug, Default)]
-pub(crate) struct ChangedQueues {
-    /// The number of queues that the reader has.
-    queues: usize,
-    /// An id for the current contents of `list`, which is renewed when the list is cleared. It is unique among all
-    /// readers, so a saved position in one list is never applied to another.
-    epoch: u64,
-    /// The queues that the reader has accessed, and in which its read position may therefore have advanced, as indices
-    /// into the reader's list of queues. Each access adds an element, so an index can repeat.
-    list: Vec<usize>,
-}
-
-impl ChangedQueues {
-    /// Clears the list and invalidates all positions in it that [`mark`](Self::mark) has returned. `queues` is the
-    /// reader's number of queues.
-    #[cold]
-    pub(crate) fn restart(&mut self, queues: usize) {
-        self.queues = queues;
-        self.list.clear();
-        if queues > FEW_QUEUES {
-            self.epoch = NEXT_EPOCH.fetch_add(1, Ordering::Relaxed);
-        }
-    }
-
-    #[inline]
-    pub(crate) fn note(&mut self, queue: usize) {
-        if self.queues > FEW_QUEUES {
-            if self.list.len() >= 4 * self.queues {
-                self.restart(self.queues);
-            }
-            self.list.push(queue);
-        }
-    }
-
-    /// Returns the current end of the list, from which [`since`](Self::since) can later tell what was added. Returns
-    /// `None` if the reader has so few queues that no list is kept.
-    pub(crate) fn mark(&self) -> Option<ChangeCursor> {
-        (self.queues > FEW_QUEUES).then_some(ChangeCursor { epoch: self.epoch, moves: self.list.len() })
-    }
-
-    /// Returns the indices of the queues in which the reader's position may have changed since [`mark`](Self::mark)
-    /// returned `mark`. `None` means that the list has been cleared since, so any position may have changed.
-    pub(crate) fn since(&self, mark: ChangeCursor) -> Option<&[usize]> {
-        self.list.get(mark.moves..).filter(|_| self.mark().is_some_and(|now| now.epoch == mark.epoch))
-    }
-}
-
-/// A set of tags in RocketMQ's syntax, such as `paid || shipped`. `*` and the empty string match all messages.
-///
-/// Create a filter with [`str::parse`], and pass it to [`Reader::tags`](crate::Reader::tags).
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct TagFilter {
-    /// The code of each tag (the hash that queue entries store) and its text. An empty list matches all messages.
-    tags: Vec<(i64, String)>,
-}
-
-impl TagFilter {
-    /// Returns true if the message has one of the tags, or if the filter matches all messages.
-    #[inline]
-    pub fn matches(&self, message: &StoredMessage) -> bool {
-        self.tags.is_empty() || message.tag().is_some_and(|tag| self.tags.iter().any(|(_, wanted)| *wanted == tag))
-    }
-
-    /// Returns true if a queue entry with this tag code may point at a matching message. The code is normally the
-    /// 32-bit hash of the message's tag. A code that does not fit in 32 bits is something else, such as a delayed
-    /// message's due time, so the result is true and the caller must check the message's own tag.
-    #[inline]
-    pub(crate) fn may_match(&self, code: i64) -> bool {
-        self.tags.is_empty() || i32::try_from(code).is_err() || self.tags.iter().any(|(wanted, _)| *wanted == code)
-    }
-}
-
-impl FromStr for TagFilter {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        if ["", "*"].contains(&text.trim()) {
-            return Ok(Self::default());
-        }
-        let tags = text.split("||").map(str::trim).filter(|tag| !tag.is_empty());
-        let tags: Vec<_> = tags.map(|tag| (unit_codec::tag_code(tag), tag.to_owned())).collect();
-        if tags.is_empty() {
-            return Err(Error::new(
-                ErrorKind::InvalidInput,
-                format!("the filter {text:?} names no tag; write `A || B`, or `*`"),
-            ));
-        }
-        Ok(Self { tags })
     }
 }
 

@@ -119,7 +119,7 @@ impl Reader {
         std::iter::from_fn(move || {
             loop {
                 let next = reader.next()?;
-                if reader.queue_positions(None).any(|(_, next)| next.get() > range.end) {
+                if reader.queues.iter().any(|place| place.position() > Some(range.end.into())) {
                     return None;
                 }
                 if !next.as_ref().is_err_and(|error| matches!(error.kind(), ErrorKind::Damaged | ErrorKind::Expired)) {

@@ -104,11 +104,17 @@ impl QueueCursor {
         Some(self.too_new.unwrap_or(QueueOffset::new(self.next))).filter(|_| !matches!(self.start, Start::Oldest(_)))
     }
 
+    /// Returns the offset that the queue's next new message will get.
+    pub(super) fn queue_end(&self) -> QueueOffset {
+        self.queue.max_offset()
+    }
+
     pub(super) fn began_at(&self) -> QueueOffset {
         QueueOffset::new(self.began_at)
     }
 
     /// Records that the message that was just taken matched the reader's filter.
+    #[inline]
     pub(super) fn note_yield(&mut self) {
         self.yielded_end = self.next;
     }
@@ -220,26 +226,17 @@ impl QueueCursor {
         }
     }
 
-    /// Does the work of [`peek`](Self::peek) and [`take`](Self::take) in one step, for the common case. Returns `None`
-    /// without advancing unless the next queue entry is already in memory, and its message is intact, starts before
-    /// `end`, and is in the part of the log that `cursor` has mapped.
+    /// Returns the message of `entry`, which [`fetched`](Self::fetched) has returned, without advancing. Returns `None`
+    /// unless the message is intact, and is in the part of the log that `cursor` has mapped.
     #[inline(always)]
-    pub(super) fn take_if_simple(
-        &mut self,
-        cursor: &Cursor,
-        topic: &str,
-        end: PhysicalOffset,
-    ) -> Option<StoredMessage> {
-        let entry = self.fetched().filter(|entry| entry.physical_offset() < end)?;
+    pub(super) fn read_if_intact(&self, entry: Entry, cursor: &Cursor, topic: &str) -> Option<StoredMessage> {
         self.prefetch(cursor);
-        let unit = cursor.intact_unit(entry.physical_offset().get()).filter(|unit| self.is_next(unit, topic))?;
-        self.pass(entry);
-        Some(unit)
+        cursor.intact_unit(entry.physical_offset().get()).filter(|unit| self.is_next(unit, topic))
     }
 
     /// Returns the next entry if it is already buffered, points at a message, and no search by time is pending.
     #[inline(always)]
-    fn fetched(&self) -> Option<Entry> {
+    pub(super) fn fetched(&self) -> Option<Entry> {
         self.entries.peek(self.next).filter(|entry| entry.is_message() && self.seeks.is_none())
     }
 

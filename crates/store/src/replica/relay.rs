@@ -111,16 +111,16 @@ impl Relayed {
     /// earlier position and this node has not applied that reset yet, the condition fails, so the commit cannot undo
     /// the reset.
     fn as_move(&self, commit: &Commit<'_>) -> Result<Move> {
-        let subscription = Subscription::new(commit.topic, commit.group);
+        let subscription = commit.subscription;
         let positions = (commit.all)();
         let table = self.store.positions.table();
-        table.check_commit(&subscription, commit)?;
+        table.check_commit(commit)?;
         let bounds =
-            |&(queue_id, _): &(u32, _)| Bounds { queue_id, least: table.position(&subscription, queue_id), most: None };
+            |&(queue_id, _): &(u32, _)| Bounds { queue_id, least: table.position(subscription, queue_id), most: None };
         let rule = MoveRule::Within(positions.iter().map(bounds).collect());
         Ok(Move {
-            group: commit.group.to_owned(),
-            topic: commit.topic.to_owned(),
+            group: subscription.group().to_owned(),
+            topic: subscription.topic().to_owned(),
             generation: commit.generation,
             positions,
             rule,

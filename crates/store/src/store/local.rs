@@ -7,8 +7,9 @@ use crate::budget::DiskBudget;
 use crate::catalog::view::{Current, View};
 use crate::change::{Change, Destination, Durability, Outcome, Write, WriteKind};
 use crate::groups::file::Subscription;
-use crate::upkeep::UpkeepLock;
+use crate::groups::table::Direction;
 use crate::upkeep::checkpoint::WritableParts;
+use crate::upkeep::{Recording, UpkeepLock};
 use crate::write::Attempt;
 use crate::write::appending::{Appending, NewUnit, Units};
 use crate::{Error, PhysicalOffset, Receipt, Result};
@@ -24,27 +25,38 @@ pub(crate) struct Local {
 impl Destination for Local {
     fn apply(&self, change: Change<'_>, durability: Durability, outcome: &mut Outcome) -> Result<()> {
         let WritableParts { view, positions, writer, .. } = &*self.parts;
+        let saved = || if durability == Durability::Now { positions.save() } else { Ok(()) };
         match change {
             Change::Append(message) => {
                 let write = Write::of(WriteKind::Single, std::slice::from_ref(message));
-                return self.write(
-                    &write,
-                    &mut [NewUnit::new(writer.prepare(&write, 0)?, &write)],
-                    durability,
-                    outcome,
-                );
+                self.write(&write, &mut [NewUnit::new(writer.prepare(&write, 0)?, &write)], durability, outcome)
             }
-            Change::Write(write) => return self.write_any(write, durability, outcome),
-            Change::Sync => outcome.sync_to = Some(whole_log(view, durability)),
-            Change::DeleteTopic(topic) => outcome.had_topic = self.upkeep.lock()?.delete_topic(topic)?,
-            Change::Prune(retention) => outcome.pruned = Some(self.upkeep.lock()?.prune(retention)?.into()),
-            Change::Commit(commit) => outcome.had_topic = positions.table().commit(commit, &view.catalog)?,
-            Change::MoveGroup(wanted) => positions.table().move_group(wanted, &view.catalog),
-            Change::Subscribe { group, topic } => positions.table().set_unlogged(&Subscription::new(topic, group), []),
-            Change::RemoveGroup(group) => positions.table().remove_group(group)?,
+            Change::Write(write) => self.write_any(write, durability, outcome),
+            Change::Sync => {
+                outcome.sync_to = Some(whole_log(view, durability));
+                Ok(())
+            }
+            Change::DeleteTopic(topic) => self.upkeep.lock()?.delete_topic(topic).map(|had| outcome.had_topic = had),
+            Change::Prune(retention) => {
+                self.upkeep.lock()?.prune(retention, Recording::AtOnce).map(|it| outcome.pruned = Some(it.into()))
+            }
+            Change::Commit(commit) => {
+                outcome.had_topic = positions.table().commit(commit, &view.catalog)?;
+                saved()
+            }
+            Change::MoveGroup(wanted) => {
+                positions.table().move_group(wanted, &view.catalog);
+                saved()
+            }
+            Change::Subscribe { group, topic } => {
+                positions.table().set_unlogged(&Subscription::new(topic, group), [], Direction::Forward);
+                saved()
+            }
+            Change::RemoveGroup(group) => {
+                positions.table().remove_group(group)?;
+                saved()
+            }
         }
-        let concerns_groups = !matches!(change, Change::Sync | Change::DeleteTopic(_) | Change::Prune(_));
-        if concerns_groups && durability == Durability::Now { positions.save() } else { Ok(()) }
     }
 }
 

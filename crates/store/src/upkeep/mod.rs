@@ -7,6 +7,7 @@ pub(crate) mod threads;
 
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
 
 use commitlog::{CommitLog, Cut};
 use segment::fs;
@@ -14,6 +15,7 @@ use segment::fs;
 use self::checkpoint::{Checkpointer, WritableParts};
 use self::prune::{Hold, NewestTimes};
 use crate::catalog::dispatch;
+use crate::catalog::view::View;
 use crate::error::unless_disk_full;
 use crate::recover::{Cleanup, LastCheckpoint};
 use crate::write::appending::Admission;
@@ -23,6 +25,18 @@ use crate::{Error, PhysicalOffset, Pruned, Recovery, Result, Retention, sync};
 /// more, before appends wait for retention. Removing a file also takes disk time, so without this bound a writer that
 /// saturates the disk would leave retention further and further behind.
 const SLACK_PARTS: u64 = 4;
+
+/// Drops of segments that follow one another within this time may share a checkpoint.
+const RAPID_DROPS_WITHIN: Duration = Duration::from_millis(250);
+
+/// When a checkpoint must record that segments have been dropped. Recovery copes without that record, as it must after a
+/// crash during the drop.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Recording {
+    AtOnce,
+    /// Rapid drops may be left to the upkeep thread's next tick. A checkpoint for each would halve the rate of appends.
+    ByNextTick,
+}
 
 /// Lets one thread at a time checkpoint, prune or delete a topic.
 #[derive(Debug)]
@@ -47,6 +61,11 @@ pub(crate) struct Upkeep {
     /// has no more segments to drop.
     is_half_pruned: bool,
     newest_in: NewestTimes,
+    /// True if the upkeep thread runs, and calls [`record_drops`](Self::record_drops) on each tick.
+    has_ticks: bool,
+    last_drop: Option<Instant>,
+    /// True if segments have been dropped since the last checkpoint that `record_drops` took.
+    has_unrecorded_drops: bool,
 }
 
 impl UpkeepLock {
@@ -68,6 +87,9 @@ impl UpkeepLock {
             cut: None,
             is_half_pruned: false,
             newest_in: NewestTimes::default(),
+            has_ticks: false,
+            last_drop: None,
+            has_unrecorded_drops: false,
         };
         upkeep.update_growth_limit(log.end())?;
         Ok(Self { upkeep: Mutex::new(upkeep), log })
@@ -90,14 +112,14 @@ impl Upkeep {
         self.apply_pending_cleanup()
     }
 
-    /// Prunes by the store's configured retention, and returns true if any file was dropped. A failure to prune is only
-    /// logged, and appends are allowed to continue.
-    pub(crate) fn apply_retention(&mut self) -> Result<bool> {
+    /// Prunes by the store's configured retention. A failure to prune is only logged, and appends are allowed to
+    /// continue.
+    pub(crate) fn apply_retention(&mut self) -> Result<()> {
         let end = self.parts.view.log.end();
-        let pruned =
-            self.prune(&self.retention.clone()).inspect_err(|cause| tracing::warn!(%cause, "retention failed"));
-        self.update_growth_limit(end)?;
-        Ok(pruned.is_ok_and(|pruned| !pruned.files.is_empty()))
+        if let Err(cause) = self.prune(&self.retention.clone(), Recording::ByNextTick) {
+            tracing::warn!(%cause, "retention failed");
+        }
+        self.update_growth_limit(end)
     }
 
     /// Tells the writer how far the log may grow before appends must wait for retention again. `end` is the end of the
@@ -230,7 +252,7 @@ impl Upkeep {
     }
 
     /// Drops the files that `retention` does not keep, and reports them.
-    pub(crate) fn prune(&mut self, retention: &Retention) -> Result<Pruned> {
+    pub(crate) fn prune(&mut self, retention: &Retention, recording: Recording) -> Result<Pruned> {
         self.observe_clock()?;
         let holds = self.parts.holds();
         let view = holds.view;
@@ -242,21 +264,27 @@ impl Upkeep {
         if start == view.log.start() && !self.is_half_pruned {
             prune::list_expired(view, start, hold)
         } else {
-            self.drop_before(start, hold)
+            self.drop_before(start, hold, recording)
         }
     }
 
     /// Drops the segments before `start`, and the queue and index files that point only into them. `hold` names the
     /// group or broker that keeps later segments from being dropped, and is only copied into the report.
-    pub(crate) fn drop_before(&mut self, start: PhysicalOffset, hold: Option<Hold>) -> Result<Pruned> {
+    pub(crate) fn drop_before(
+        &mut self,
+        start: PhysicalOffset,
+        hold: Option<Hold>,
+        recording: Recording,
+    ) -> Result<Pruned> {
         let view = self.parts.view.clone();
         prune::pin_unread(&view, &self.parts.positions, start)?;
         // Save the positions first. Otherwise a crash could move a group back to messages that were dropped because it
         // had read them.
         unless_disk_full(self.parts.positions.save())?;
-        // Checkpoint first, so that recovery does not need the segments that are dropped. If the disk is too full for
-        // that, the loop below removes the oldest segments one at a time until a checkpoint succeeds.
-        let is_recorded = unless_disk_full(self.checkpointer.checkpoint())?.is_some();
+        // Recovery must not need the segments that are dropped, so checkpoint unless the last checkpoint ensures that. If
+        // the disk is too full, the loop below removes the oldest segments one at a time until a checkpoint succeeds.
+        let is_recorded =
+            self.can_drop_without_checkpoint(start)? || unless_disk_full(self.checkpointer.checkpoint())?.is_some();
         if !is_recorded {
             // Without a checkpoint, recovery learns a queue's end offset either from the queue's last message in the
             // log, or from a note file that the loop below writes before it drops that message. Block appends until a
@@ -284,12 +312,45 @@ impl Upkeep {
         }
         view.index.remove_expired(start)?;
 
-        if unless_disk_full(self.apply_pending_cleanup().and_then(|()| self.checkpointer.checkpoint()))?.is_some() {
-            view.catalog.forget_deletions(start);
+        self.has_unrecorded_drops = true;
+        let is_rapid = self.last_drop.is_some_and(|time| time.elapsed() < RAPID_DROPS_WITHIN);
+        if !(recording == Recording::ByNextTick && is_rapid && self.has_ticks && is_recorded) {
+            self.record_drops()?;
         }
+        self.last_drop = Some(Instant::now());
         self.is_half_pruned = false;
         tracing::info!(files = pruned.files.len(), bytes = pruned.bytes, log_start = %start, "dropped old files");
         Ok(pruned)
+    }
+
+    /// Takes a checkpoint if segments have been dropped since the last call, unless the disk is too full for one.
+    fn record_drops(&mut self) -> Result<()> {
+        if std::mem::take(&mut self.has_unrecorded_drops)
+            && unless_disk_full(self.apply_pending_cleanup().and_then(|()| self.checkpointer.checkpoint()))?.is_some()
+        {
+            self.parts.view.catalog.forget_deletions(self.parts.view.log.start());
+        }
+        Ok(())
+    }
+
+    /// Returns true if the last checkpoint has made durable all that must outlive the segments before `start`. That is
+    /// the usual case under a fast writer, whose appends a further checkpoint would slow down.
+    fn can_drop_without_checkpoint(&mut self, start: PhysicalOffset) -> Result<bool> {
+        let is_covered = self.checkpointer.last_state().is_some_and(|it| it.queues_end.min(it.index_end) > start);
+        if !is_covered || self.is_half_pruned || self.parts.writer.lock()?.is_cleanup_pending() {
+            return Ok(false);
+        }
+        self.checkpointer.mark_open()?;
+        let View { catalog, sizes, .. } = &*self.parts.view;
+        for (.., queue) in catalog.queues() {
+            // If a queue's first remaining entry begins a file, that file may not be durable yet. Once the earlier files
+            // are gone, a power cut could then leave no file that shows a broker where the queue's numbering stands.
+            let first = queue.min_offset(start)?;
+            if first > queue.first_offset() && first.get().is_multiple_of(sizes.queue_file_entries.into()) {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     fn remove_segments(&mut self, before: PhysicalOffset) -> Result<()> {

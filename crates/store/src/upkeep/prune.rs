@@ -12,6 +12,7 @@ use crate::catalog::view::View;
 use crate::compat::{Backlog, Broker};
 use crate::dir::Paths;
 use crate::groups::positions::{Positions, unread};
+use crate::groups::table::Direction;
 use crate::{Error, Pending, PhysicalOffset, Pruned, QueueOffset, Result, Retention, is_system_group};
 
 /// Returns what `retention` would drop, without dropping it.
@@ -67,7 +68,7 @@ pub(crate) fn pin_unread(view: &View, positions: &Positions, new_start: Physical
                 // The group may have committed, or left the topic, since the positions were copied.
                 let mut table = positions.table();
                 if table.queues(&subscription).is_some_and(|queues| !queues.contains_key(&id)) {
-                    table.set_unlogged(&subscription, [(id, oldest)]);
+                    table.set_unlogged(&subscription, [(id, oldest)], Direction::Forward);
                 }
             }
         }

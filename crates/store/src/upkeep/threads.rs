@@ -16,7 +16,11 @@ use crate::write::Writer;
 use crate::{Error, ErrorKind, Options, Result, sync};
 
 const UPKEEP_TICK: Duration = Duration::from_millis(250);
-/// How often retention is applied. It is also applied at the first tick after the log has rolled to a new segment.
+/// While a log with the limit `keep_bytes` rolls to a new segment more often than once in `FAST_ROLLS_WITHIN`, the upkeep thread
+/// looks for the next roll at this interval. At the usual tick, the writer would reach the limit first, and have to wait.
+const ROLL_POLL: Duration = Duration::from_millis(5);
+const FAST_ROLLS_WITHIN: Duration = Duration::from_millis(500);
+/// How often retention is applied. It is also applied after the log has rolled to a new segment.
 const PRUNE_INTERVAL: Duration = Duration::from_secs(1);
 /// A checkpoint is due once recovery would have to replay this many bytes, or two segments if that is less. With less
 /// to replay, it is due after `CHECKPOINT_INTERVAL`.
@@ -120,36 +124,54 @@ impl Threads {
     ) -> Result<()> {
         let log = self.current.view().log.clone();
         let index = self.current.view().index.clone();
+        upkeep.lock()?.has_ticks = true;
         self.spawn("upkeep", move |stopped| {
             segment::never_preempt();
             let mut checkpointed = Instant::now();
             let mut pruned = Instant::now();
-            let mut pruned_in_segment = 0;
+            let mut ticked = Instant::now();
             let mut save_for_broker_at = Instant::now() + BROKER_POSITIONS_INTERVAL;
             let mut rest = Duration::ZERO;
-            while stopped.recv_timeout(UPKEEP_TICK) == Err(RecvTimeoutError::Timeout) && !log.has_failed() {
-                report("saving the groups' positions", positions.save());
-                let now = Instant::now();
-                if now >= save_for_broker_at {
-                    report("saving the groups' positions", positions.save_for_broker());
-                    save_for_broker_at = now + BROKER_POSITIONS_INTERVAL.max(now.elapsed() * BROKER_POSITIONS_REST);
+            let mut segment = 0;
+            let mut polls_until = Instant::now();
+            loop {
+                let pause = if Instant::now() < polls_until { ROLL_POLL } else { UPKEEP_TICK };
+                if stopped.recv_timeout(pause) != Err(RecvTimeoutError::Timeout) || log.has_failed() {
+                    return;
                 }
-                report("building an index file's filter", add_filters(&index));
+                let newest = log.end().get() / log.segment_bytes();
+                let has_rolled = std::mem::replace(&mut segment, newest) != newest;
+                let is_tick = ticked.elapsed() >= UPKEEP_TICK;
+                if has_rolled && options.retention.keep_bytes.is_some() {
+                    polls_until = Instant::now() + FAST_ROLLS_WITHIN;
+                }
+                if is_tick {
+                    ticked = Instant::now();
+                    report("saving the groups' positions", positions.save());
+                    let now = Instant::now();
+                    if now >= save_for_broker_at {
+                        report("saving the groups' positions", positions.save_for_broker());
+                        save_for_broker_at = now + BROKER_POSITIONS_INTERVAL.max(now.elapsed() * BROKER_POSITIONS_REST);
+                    }
+                    report("building an index file's filter", add_filters(&index));
+                } else if !has_rolled {
+                    continue;
+                }
                 let Ok(mut upkeep) = upkeep.lock() else { return };
                 report("reading the clock", upkeep.observe_clock());
-                on_tick(&mut upkeep);
-
-                // Apply retention before deciding whether a checkpoint is due. Retention takes a checkpoint of its own
-                // when it deletes a segment, which makes a second one unnecessary.
-                let segment = log.end().get() / log.segment_bytes();
-                let is_due = segment != pruned_in_segment || pruned.elapsed() >= PRUNE_INTERVAL;
-                if options.retention.drops_anything() && is_due {
-                    let has_dropped = upkeep.apply_retention().unwrap_or(false);
+                if options.retention.drops_anything() && (has_rolled || pruned.elapsed() >= PRUNE_INTERVAL) {
+                    report("retention", upkeep.apply_retention());
                     pruned = Instant::now();
-                    pruned_in_segment = segment;
-                    if has_dropped {
-                        continue;
-                    }
+                }
+                if !is_tick {
+                    continue;
+                }
+                on_tick(&mut upkeep);
+                // The checkpoint that records a drop of segments makes a second one unnecessary.
+                if upkeep.last_drop.is_some_and(|time| time > checkpointed) {
+                    report("a checkpoint", upkeep.record_drops());
+                    checkpointed = Instant::now();
+                    continue;
                 }
                 let lag = upkeep.checkpoint_lag();
                 let lags_far = lag >= CHECKPOINT_BYTES.min(2 * log.segment_bytes());

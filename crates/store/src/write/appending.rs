@@ -11,7 +11,7 @@ use unit_codec::{Placement, Prepared, Route, Span};
 use crate::ages::StoreTime;
 use crate::catalog::dispatch::Dispatcher;
 use crate::catalog::queue_map::SlotId;
-use crate::change::{Receipt, Write, WriteKind};
+use crate::change::{Receipt, Receipts, Write, WriteKind};
 use crate::clock::{is_ahead, next_timestamp};
 use crate::compat::delay_levels::DelayLevels;
 use crate::sync::{Signal, Waiters};
@@ -57,6 +57,14 @@ impl<'m> NewUnit<'m> {
     #[inline(always)]
     pub(super) fn receipt(&self) -> Receipt {
         Receipt::new(&self.prepared, self.route.queue_id(), self.placement)
+    }
+
+    #[inline(always)]
+    pub(super) fn receipts(units: &[Self]) -> Receipts {
+        match units {
+            [unit] => Receipts::from_buf([unit.receipt()]),
+            units => Receipts::from_vec(units.iter().map(Self::receipt).collect()),
+        }
     }
 
     #[inline(always)]
@@ -198,11 +206,16 @@ impl Appending {
             let (slot, queue_offset) = self.dispatcher.reserve_entry(&unit.route)?;
             (unit.slot, unit.placement) = (slot, Placement::new(PhysicalOffset::ZERO, queue_offset, now));
         }
-        self.dispatcher.reserve_keys(NewUnit::total_keys(units))?;
+        self.dispatcher.reserve_keys(NewUnit::total_keys(units))
+    }
+
+    /// Starts loading the index slot of each unit's first key, which is seldom in the processor's cache. The dedup id
+    /// is the first key, if there is one.
+    #[inline(always)]
+    pub(super) fn prefetch_index_slots(&self, units: &[NewUnit<'_>]) {
         for hash in units.iter().filter_map(|unit| unit.key_hashes.first()) {
             self.dispatcher.index().prefetch(*hash);
         }
-        Ok(())
     }
 
     #[inline(always)]

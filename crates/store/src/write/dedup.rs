@@ -128,6 +128,9 @@ impl Repeats {
     /// the messages that are not duplicates, and then any units that the store added for its own use, which get no
     /// receipt.
     pub(super) fn receipts(&self, count: usize, written: &[NewUnit<'_>]) -> Receipts {
+        if self.is_empty() {
+            return NewUnit::receipts(&written[..count]);
+        }
         let mut receipts = Receipts::with_capacity(count);
         let mut written = written.iter();
         for number in 0..count {

@@ -138,6 +138,7 @@ impl Writer {
         if appending.must_wait(|topic| touches_topic(write, topic)) {
             return Ok(Attempt::AwaitsUpkeep);
         }
+        appending.prefetch_index_slots(units.as_mut());
         let now = match write.replication {
             Some(replication) => replication.time.unwrap_or(appending.dispatcher().latest()),
             None => appending.now(wall),
@@ -149,10 +150,7 @@ impl Writer {
         check_conditions(write, &self.view)?;
         let attempt = self.store(locked, units, Atomicity::of(write, false), None, take_room)?;
         if let Attempt::Done = attempt {
-            *receipts = match units.as_mut() {
-                [unit] => Receipts::from_buf([unit.receipt()]),
-                units => units.iter().map(NewUnit::receipt).collect(),
-            };
+            *receipts = NewUnit::receipts(units.as_mut());
         }
         Ok(attempt)
     }
@@ -163,7 +161,7 @@ impl Writer {
     fn amend_and_store<Need>(
         &self,
         locked: LockedWrite<'_, '_>,
-        units: &[NewUnit<'_>],
+        units: &mut [NewUnit<'_>],
         take_room: impl FnOnce(&Appending, &[NewUnit<'_>]) -> Option<Need>,
         receipts: &mut Receipts,
     ) -> Result<Attempt<Need>> {
@@ -182,11 +180,28 @@ impl Writer {
             body = (!moved.is_empty()).then(|| record_body(&moved)).transpose()?;
             moves = Some((table, moved));
         }
+        if repeats.is_empty() && body.is_none() && write.replication.is_none() {
+            return self.store_amended(locked, units, &repeats, moves, take_room, receipts);
+        }
         let record = body.as_deref().map(position_record);
         let mut amended = self.amend(write, units, &repeats, record.as_ref())?;
-        let attempt = self.store(locked, &mut *amended, Atomicity::of(write, !repeats.is_empty()), moves, take_room)?;
+        self.store_amended(locked, &mut amended, &repeats, moves, take_room, receipts)
+    }
+
+    /// Stores the `units` that remain of a write without its `repeats`, and fills in the receipts of all its messages.
+    fn store_amended<Need>(
+        &self,
+        locked: LockedWrite<'_, '_>,
+        units: &mut [NewUnit<'_>],
+        repeats: &Repeats,
+        moves: Option<(MutexGuard<'_, PositionTable>, PositionMap)>,
+        take_room: impl FnOnce(&Appending, &[NewUnit<'_>]) -> Option<Need>,
+        receipts: &mut Receipts,
+    ) -> Result<Attempt<Need>> {
+        let write = locked.write;
+        let attempt = self.store(locked, units, Atomicity::of(write, !repeats.is_empty()), moves, take_room)?;
         if let Attempt::Done = attempt {
-            *receipts = repeats.receipts(write.messages.len(), &amended);
+            *receipts = repeats.receipts(write.messages.len(), units);
         }
         Ok(attempt)
     }

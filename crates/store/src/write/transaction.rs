@@ -86,10 +86,11 @@ impl<'a> Transaction<'a> {
 
     /// Moves the positions of `group` past all messages that `reader` has returned or skipped so far.
     ///
-    /// This is a compare-and-set: the commit is a [conflict](crate::Conflict::Position) unless the group still has the
-    /// positions that this reader started from or last committed. So if several readers, or several attempts, process
-    /// the same messages, only one of their transactions is stored. If the reader was not created from `group` and has
-    /// not committed to it yet, the group must not be past the offsets at which the reader started.
+    /// This is a compare-and-set: the commit is a [conflict](crate::Conflict::Position) if the group has been reset, or
+    /// if it has left the position that this reader started from or last committed in a queue that the reader has read
+    /// since its last transaction. So if several readers, or several attempts, process the same messages, only one of
+    /// their transactions is stored. If the reader was not created from `group` and has not committed to it yet, the
+    /// group must not be past the offsets at which the reader started.
     pub fn advance(mut self, group: &Group, reader: &Reader) -> Self {
         let wanted = group.advance_past(reader).map(|(wanted, link, reached)| {
             self.readers.push((link, reached));
@@ -198,7 +199,7 @@ impl InFlight {
     fn finish(mut self, outcome: Result<Vec<Receipt>>) -> Result<Vec<Receipt>> {
         if outcome.is_ok() {
             for (link, reached) in self.0.drain(..) {
-                link.note_success(&reached, None);
+                link.note_transaction(&reached);
             }
         }
         outcome

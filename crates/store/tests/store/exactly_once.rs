@@ -2,7 +2,7 @@
 
 use mqsilo::{Conflict, ErrorKind, Group, Message, Reader, ResetTo, Result, Retention, Store, Timestamp, Transaction};
 
-use crate::scratch::Scratch;
+use crate::scratch::{Scratch, idle};
 
 fn shop(scratch: &Scratch, orders: u32) -> (Store, Group) {
     let store = scratch.open();
@@ -301,4 +301,51 @@ fn a_reader_with_until_yields_nothing_that_its_group_cannot_move_past() {
     assert_eq!(billing.read_topic("orders").until(until).count(), 1);
     let reader = after(2, store.read_topic("orders").until(until));
     assert_eq!(bill(&store, &billing, &reader).commit().unwrap_err().kind(), ErrorKind::InvalidInput);
+}
+
+/// Returns a store with three orders in each of 50 queues, and a reader that has billed the first of each.
+fn shop_of_many_queues(scratch: &Scratch) -> (Store, Group, Reader) {
+    let store = idle().background_threads(false).open(scratch.path()).unwrap();
+    for number in 0..150 {
+        store.append(Message::new("orders", "").queue(number % 50)).unwrap();
+    }
+    let billing = store.group("billing").unwrap();
+    let reader = after(50, billing.read_topic("orders"));
+    bill(&store, &billing, &reader).commit().unwrap();
+    (store, billing, reader)
+}
+
+#[test]
+fn a_transaction_covers_what_its_reader_has_committed_without_one() {
+    let scratch = Scratch::new();
+    let (store, billing, reader) = shop_of_many_queues(&scratch);
+    let reader = after(3, reader);
+    billing.commit_later(&reader).unwrap();
+    bill(&store, &billing, &after(1, reader)).commit().unwrap();
+    scratch.crash(store);
+    assert_eq!(scratch.open().group("billing").unwrap().lag("orders").unwrap(), 150 - 54);
+}
+
+#[test]
+fn a_transaction_notices_a_reset_in_a_queue_that_its_reader_has_not_read_since_the_last() {
+    let scratch = Scratch::new();
+    let (store, billing, reader) = shop_of_many_queues(&scratch);
+    billing.reset("orders", Some(30), ResetTo::Start).unwrap();
+    assert_eq!(found(bill(&store, &billing, &after(1, reader)).commit()), 0);
+}
+
+#[test]
+fn a_reader_of_many_queues_cannot_bill_what_a_reader_of_one_has_billed() {
+    let scratch = Scratch::new();
+    let (store, billing, mut reader) = shop_of_many_queues(&scratch);
+    bill(&store, &billing, &after(1, billing.read_queue("orders", 30))).commit().unwrap();
+    for _ in 0..30 {
+        reader = after(1, reader);
+        bill(&store, &billing, &reader).commit().unwrap();
+    }
+    // The conflict stays, also once the reader has gone on to other queues.
+    for _ in 0..3 {
+        reader = after(1, reader);
+        assert_eq!(found(bill(&store, &billing, &reader).commit()), 2);
+    }
 }
