@@ -17,6 +17,10 @@ use crate::dir::json::MAX_FILE_BYTES;
 use crate::sync::IgnorePoison;
 use crate::{Error, PhysicalOffset, QueueOffset, Result};
 
+/// A small `consumerOffset.json` is rewritten this many times between two [merges](Positions::save_for_broker), before
+/// saves switch to the journal. A program that seldom commits then never leaves a journal, which a broker cannot read.
+const SMALL_FILE_REWRITES: u32 = 8;
+
 /// The positions of all groups: the table in memory, and the state of its files on disk.
 #[derive(Debug)]
 pub(crate) struct Positions {
@@ -41,6 +45,8 @@ struct Saved {
     /// True if `consumerOffset.json` was damaged when it was loaded, or had positions past the ends of their queues.
     /// Saving would lose that data, so the file is first copied to `mqsilo/saved`.
     must_keep_old_file: bool,
+    /// How often `consumerOffset.json` has been rewritten since a merge was last asked for.
+    rewrites: u32,
 }
 
 impl Positions {
@@ -52,6 +58,7 @@ impl Positions {
             journal: None,
             may_have_journal,
             must_keep_old_file: is_damaged || table.has_moved_back(),
+            rewrites: 0,
         };
         Self { paths: paths.clone(), current, table: Mutex::new(table), saved: Mutex::new(Some(saved)) }
     }
@@ -131,12 +138,16 @@ impl Positions {
     fn save_up_to(&self, wanted: u64, is_for_broker: bool) -> Result<()> {
         let mut saved = self.saved.lock().ignore_poison();
         let saved = saved.as_mut().ok_or_else(|| Error::closed(&self.paths.positions()))?;
+        if is_for_broker {
+            saved.rewrites = 0;
+        }
         let has_lines = saved.journal.as_ref().is_some_and(|journal| !journal.is_empty());
         if saved.version >= wanted && !(is_for_broker && has_lines) {
             return Ok(());
         }
         // Take the journal out of `saved`, so that after any failure below, the next save writes the whole file.
-        if let Some(journal) = saved.journal.take().filter(|_| !is_for_broker) {
+        let pays_off = |it: &Journal| !it.is_for_small_file() || saved.rewrites >= SMALL_FILE_REWRITES;
+        if let Some(journal) = saved.journal.take().filter(|journal| !is_for_broker && pays_off(journal)) {
             let (steps, version) = self.table().take_unsaved();
             self.sync_transactions()?;
             let had_journal = std::mem::replace(&mut saved.may_have_journal, true);
@@ -162,8 +173,8 @@ impl Positions {
         if saved.may_have_journal {
             stored::remove_journal(&self.paths)?;
         }
-        *saved =
-            Saved { version, journal: Some(Journal::after(&text)), may_have_journal: false, must_keep_old_file: false };
+        let (journal, rewrites) = (Some(Journal::after(&text)), saved.rewrites.saturating_add(1));
+        *saved = Saved { version, journal, may_have_journal: false, must_keep_old_file: false, rewrites };
         self.table().note_saved(version);
         Ok(())
     }

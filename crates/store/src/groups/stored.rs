@@ -15,9 +15,9 @@ use crate::dir::layout::Use;
 use crate::dir::{Paths, sync_dirs};
 use crate::{Error, ErrorKind, PhysicalOffset, QueueOffset, Result};
 
-/// If `consumerOffset.json` has at most this size, each save rewrites it instead of appending to the journal of
-/// changes, because one sector is as fast to write as a journal line.
-const MIN_FILE_BYTES: u64 = 512;
+/// The journal grows by this many zeros at a time, which later lines overwrite. A sync then writes one block, and need
+/// not record a new length of the file.
+const JOURNAL_STEP_BYTES: u64 = 8 << 10;
 
 /// The consumer groups' positions as loaded from `consumerOffset.json` and the journal of later commits, and what
 /// loading found out about those files.
@@ -279,7 +279,7 @@ fn apply_steps(steps: StoredSteps, file: &mut PositionFile) {
 pub(crate) struct Journal {
     /// The size of `consumerOffset.json`.
     file_bytes: u64,
-    /// The size of the journal so far.
+    /// The size of the journal's lines so far, without the zeros after them.
     bytes: u64,
 }
 
@@ -290,22 +290,30 @@ impl Journal {
     }
 
     /// Durably appends the position changes in `steps` to the journal. Returns `None` and appends nothing if the caller
-    /// should rewrite `consumerOffset.json` instead, because that file is small or the journal would become larger than
-    /// it.
+    /// should rewrite `consumerOffset.json` instead, because the journal would outgrow both that file and one step.
     pub(super) fn add(self, steps: &Steps, paths: &Paths) -> Result<Option<Self>> {
-        let line = json::encode_line(&steps.to_stored())?;
+        let mut line = json::encode_line(&steps.to_stored())?.into_bytes();
         let bytes = self.bytes + line.len() as u64;
-        if self.file_bytes <= MIN_FILE_BYTES || bytes > self.file_bytes {
+        if bytes > self.file_bytes.max(JOURNAL_STEP_BYTES) {
             return Ok(None);
         }
+        if bytes > self.bytes.next_multiple_of(JOURNAL_STEP_BYTES) {
+            line.resize((bytes.next_multiple_of(JOURNAL_STEP_BYTES) - self.bytes) as usize, 0);
+        }
         if self.bytes == 0 {
-            fs::replace(&paths.position_journal(), &paths.staging(), line.as_bytes())?;
+            fs::replace(&paths.position_journal(), &paths.staging(), &line)?;
         } else {
             let file = DataFile::open_writable(&paths.position_journal())?;
-            file.write_at(line.as_bytes(), self.bytes)?;
+            file.write_at(&line, self.bytes)?;
             file.sync()?;
         }
         Ok(Some(Self { bytes, ..self }))
+    }
+
+    /// Returns true if `consumerOffset.json` fits in one sector, so that rewriting it costs no more than starting a
+    /// journal does.
+    pub(super) fn is_for_small_file(&self) -> bool {
+        self.file_bytes <= 512
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -325,7 +333,8 @@ impl StoredJournal {
     /// Applies the journal to `file`. Returns a warning if a line is damaged, unless it is the last line, which a crash
     /// can tear.
     pub(crate) fn apply_to(&self, file: &mut PositionFile, paths: &Paths) -> Option<String> {
-        let lines: Vec<_> = self.0.split_inclusive(|&byte| byte == b'\n').collect();
+        let len = self.0.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1);
+        let lines: Vec<_> = self.0[..len].split_inclusive(|&byte| byte == b'\n').collect();
         let mut damaged = None;
         for (number, line) in (1..).zip(&lines) {
             match json::decode_line(line) {

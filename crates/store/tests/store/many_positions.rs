@@ -99,13 +99,14 @@ fn an_open_store_brings_a_brokers_file_up_to_date_by_itself() {
 }
 
 #[test]
-fn the_journal_never_outgrows_the_file() {
+fn the_journal_of_a_file_below_8_kib_never_outgrows_8_kib() {
     let scratch = Scratch::new();
     let store = with_journal(&scratch);
+    orders::append(&store, 200..400);
     let len = |path: PathBuf| path.metadata().map_or(0, |file| file.len());
-    for round in 3..200 {
+    for round in 3..400 {
         commit(&store, 0, round);
-        assert!(len(journal(&scratch)) <= len(brokers_file(&scratch)));
+        assert!(len(journal(&scratch)) <= 8 << 10 && len(brokers_file(&scratch)) <= 8 << 10);
         assert_eq!(positions(&Store::open_read_only(scratch.path()).unwrap())[0], Some(round));
     }
 }
@@ -128,14 +129,32 @@ fn a_damaged_line_is_named_and_costs_only_its_own_commit_and_a_torn_one_is_no_da
     let scratch = Scratch::new();
     scratch.crash(with_journal(&scratch));
     let text = fs::read_to_string(journal(&scratch)).unwrap();
-    fs::write(journal(&scratch), &text[..text.len() - 3]).unwrap();
-    let store = Store::open_read_only(scratch.path()).unwrap();
-    assert_eq!((positions(&store), store.recovery().warnings.len()), ([Some(2), Some(5), Some(3), Some(1)], 0));
+    let lines = text.trim_end_matches('\0');
+    let without_middle = [&lines[..lines.len() - 9], "\0\0\0", &text[lines.len() - 6..]].concat();
+    for torn in [&lines[..lines.len() - 3], &without_middle] {
+        fs::write(journal(&scratch), torn).unwrap();
+        let store = Store::open_read_only(scratch.path()).unwrap();
+        assert_eq!((positions(&store), store.recovery().warnings.len()), ([Some(2), Some(5), Some(3), Some(1)], 0));
+    }
 
     files::write_at(&journal(&scratch), 0, text.replace(",5]", ",9]").as_bytes());
     let store = scratch.open();
     assert_eq!(positions(&store), [Some(2), Some(1), Some(3), Some(7)]);
     assert!(store.recovery().warnings[0].contains("positions: line 2 is damaged"), "{:?}", store.recovery());
+}
+
+#[test]
+fn a_small_file_gets_a_journal_only_once_commits_are_frequent() {
+    let scratch = Scratch::new();
+    let store = open(&scratch);
+    orders::append(&store, 0..30);
+    for next in 1..=20 {
+        commit(&store, 0, next);
+        assert_eq!((positions_for_broker(&scratch)[0], journal(&scratch).exists()), (Some(next.min(8)), next > 8));
+    }
+    scratch.crash(store);
+    assert_eq!(positions(&open(&scratch))[0], Some(20));
+    assert_eq!(positions_for_broker(&scratch)[0], Some(20));
 }
 
 #[test]
