@@ -15,4 +15,4 @@ mod workload;
 pub use request::{Figures, Request, Work, rate};
 pub use runner::run;
 pub use subject::Subject;
-pub use workload::{Draft, Keys, QUEUES, TAG, TOPIC, Transfer, UNIT_OVERHEAD, Workload};
+pub use workload::{Draft, Keys, QUEUES, TAG, TOPIC, Transfer, UNIT_OVERHEAD, VARIED_KEY_BYTES, Workload};

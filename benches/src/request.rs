@@ -60,6 +60,22 @@ pub enum Work {
     CommitQueues,
     /// Time how long a follower takes to see each appended message
     Follow,
+    /// Append messages with random keys, to `--topics` topics and their queues in random order
+    Varied,
+    /// Append like `varied`, after twice `--limit-bytes` have been appended untimed
+    VariedSteady,
+    /// Read what `varied` wrote, one queue after another
+    ReadQueues,
+    /// Read what `varied` wrote in log order, with one reader
+    ReadTopic,
+    /// Read like `read-topic`, with a filter for each of the two tags in turn
+    ReadTagged,
+    /// Read like `read-topic`, with a `commit_later` after each message
+    CommitLater,
+    /// Read like `read-topic`, with a durable `commit` after each message
+    Commit,
+    /// Read like `read-topic`, with a transaction after each message that appends and advances
+    Advance,
 }
 
 impl fmt::Display for Work {
@@ -93,6 +109,18 @@ pub struct Request {
     /// How many queues the messages are spread over
     #[arg(long, default_value_t = QUEUES, value_parser = clap::value_parser!(u32).range(1..))]
     pub queues: u32,
+    /// How many topics `varied` uses, each with `--queues` queues
+    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
+    pub topics: u32,
+    /// Give each message of `varied` a dedup id in place of its key
+    #[arg(long)]
+    pub dedup_ids: bool,
+    /// Open the store with this `keep_bytes`, and let it choose its file sizes
+    #[arg(long)]
+    pub limit_bytes: Option<u64>,
+    /// Make `--limit-bytes` a disk budget that drops the oldest messages
+    #[arg(long, requires = "limit_bytes")]
+    pub budget: bool,
     /// How many queues `commit-queues` uses
     #[arg(long, default_value_t = 1_000, value_parser = clap::value_parser!(u32).range(1..))]
     pub crowd: u32,

@@ -8,6 +8,8 @@ pub const TAG: &str = "paid";
 pub const QUEUES: u32 = 16;
 /// The bytes that a stored message of this workload needs in addition to its body and its key.
 pub const UNIT_OVERHEAD: usize = 133;
+/// The length of a key in the varied workload, whose keys, topics, queues and tags are random.
+pub const VARIED_KEY_BYTES: usize = 23;
 
 const KEY_PREFIX: &str = "order-";
 

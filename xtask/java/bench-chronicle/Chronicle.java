@@ -1,4 +1,7 @@
 import java.io.File;
+import java.io.IOException;
+import java.nio.channels.FileChannel;
+import java.nio.file.NoSuchFileException;
 import java.util.TreeMap;
 import net.openhft.chronicle.bytes.Bytes;
 import net.openhft.chronicle.queue.ExcerptAppender;
@@ -13,6 +16,7 @@ public final class Chronicle implements Subject {
     private static final RollCycles CYCLE = RollCycles.DEFAULT;
     /** The size of a mapped block: four times Chronicle's default, so that it maps a new block less often. */
     private static final long BLOCK_BYTES = 256 << 20;
+    private static final long SYNC_MILLIS = 500;
     private static final int DOCUMENT_OVERHEAD = Integer.BYTES + Long.BYTES;
 
     private final SingleChronicleQueue queue;
@@ -40,6 +44,31 @@ public final class Chronicle implements Subject {
         }
         queue = builder.build();
         appender = queue.createAppender();
+        if (Boolean.getBoolean("bench.syncs")) {
+            Thread syncer = new Thread(this::syncPeriodically);
+            syncer.setDaemon(true);
+            syncer.start();
+        }
+    }
+
+    /** Syncs the queue's files in the background until it is closed. The appender never waits for these syncs. */
+    private void syncPeriodically() {
+        try {
+            while (!queue.isClosed()) {
+                Thread.sleep(SYNC_MILLIS);
+                File[] files = queue.file().listFiles((dir, name) -> name.endsWith(SingleChronicleQueue.SUFFIX));
+                for (File file : files == null ? new File[0] : files) {
+                    try (FileChannel channel = FileChannel.open(file.toPath())) {
+                        channel.force(false);
+                    } catch (NoSuchFileException deleted) {
+                        // Retention has deleted the file since it was listed.
+                    }
+                }
+            }
+        } catch (IOException | InterruptedException failure) {
+            failure.printStackTrace();
+            System.exit(1);
+        }
     }
 
     /** Deletes the oldest released files. Chronicle has no retention, and its docs suggest such a listener. */
@@ -72,7 +101,7 @@ public final class Chronicle implements Subject {
         }
     }
 
-    /** Does nothing, because Chronicle never syncs and leaves write-back to the kernel. */
+    /** Does nothing, because Chronicle itself never syncs and leaves write-back to the kernel. */
     @Override
     public void sync() {}
 

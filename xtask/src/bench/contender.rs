@@ -16,6 +16,8 @@ pub enum Contender {
     Rocketmq4,
     Rocketmq5,
     Chronicle,
+    /// Chronicle Queue with a thread that syncs its files every 500 ms, as mqsilo does by default.
+    SyncedChronicle,
     /// A Rust store, under the name by which the program in `benches/peers` selects it.
     Peer(&'static str),
 }
@@ -30,7 +32,7 @@ pub const SQLITE_QUEUE: Contender = Contender::Peer("SQLite queue");
 
 impl Contender {
     pub fn is_java(self) -> bool {
-        matches!(self, Self::Rocketmq4 | Self::Rocketmq5 | Self::Chronicle)
+        matches!(self, Self::Rocketmq4 | Self::Rocketmq5 | Self::Chronicle | Self::SyncedChronicle)
     }
 }
 
@@ -41,6 +43,7 @@ impl fmt::Display for Contender {
             Self::Rocketmq4 => write!(f, "RocketMQ {}", ROCKETMQ_4.version),
             Self::Rocketmq5 => write!(f, "RocketMQ {}", ROCKETMQ_5.version),
             Self::Chronicle => f.write_str("Chronicle Queue"),
+            Self::SyncedChronicle => f.write_str("Chronicle Queue, synced"),
             Self::Peer(name) => f.write_str(name),
         }
     }

@@ -36,6 +36,7 @@ pub struct Rig {
     measure: OnceCell<PathBuf>,
     cli: OnceCell<PathBuf>,
     bare_loop: OnceCell<PathBuf>,
+    ring: OnceCell<PathBuf>,
     peers: OnceCell<PathBuf>,
     rocketmq_4: OnceCell<Driver>,
     rocketmq_5: OnceCell<Driver>,
@@ -57,6 +58,7 @@ impl Rig {
             measure: OnceCell::new(),
             cli: OnceCell::new(),
             bare_loop: OnceCell::new(),
+            ring: OnceCell::new(),
             peers: OnceCell::new(),
             rocketmq_4: OnceCell::new(),
             rocketmq_5: OnceCell::new(),
@@ -116,13 +118,11 @@ impl Rig {
             Contender::Mqsilo => Command::new(self.measure()?),
             Contender::Rocketmq4 => rocketmq(&self.rocketmq_4, java::ROCKETMQ_4)?,
             Contender::Rocketmq5 => rocketmq(&self.rocketmq_5, java::ROCKETMQ_5)?,
-            Contender::Chronicle => {
+            Contender::Chronicle | Contender::SyncedChronicle => {
                 let driver = once(&self.chronicle, || Driver::build_for_chronicle(&["bench-chronicle", "bench"]))?;
-                driver.command(
-                    &self.path("java-home"),
-                    &[&JVM_OPTIONS[..], &CHRONICLE_OPTIONS].concat(),
-                    "Chronicle",
-                )?
+                let syncs = format!("-Dbench.syncs={}", contender == Contender::SyncedChronicle);
+                let options = [&JVM_OPTIONS[..], &CHRONICLE_OPTIONS, &[&syncs]].concat();
+                driver.command(&self.path("java-home"), &options, "Chronicle")?
             }
             Contender::Peer(name) => {
                 let mut command = Command::new(once(&self.peers, || build_outside("peers", &[]))?);
@@ -153,6 +153,14 @@ impl Rig {
         let (figures, _) = process::watch(Command::new(program).arg(&request.dir).args(sizes))?;
         ensure!(request.dir.join("commitlog").is_dir(), "{} wrote no log", program.display());
         Ok(figures)
+    }
+
+    /// Runs the yardstick for the steady state, which writes records of this size through a retention limit.
+    pub fn run_ring(&self, record_bytes: usize, timed_bytes: u64) -> Result<Figures> {
+        let program = once(&self.ring, || build_outside("ring", &["--no-default-features"]))?;
+        let sizes = [record_bytes.to_string(), timed_bytes.to_string()];
+        let (_, output) = process::watch(Command::new(program).arg(self.path("ring")).args(sizes))?;
+        Ok(serde_json::from_slice(&output)?)
     }
 
     /// Returns the command `mqsilo <subcommand> <store>`.

@@ -11,6 +11,7 @@ pub enum Unit {
     PerSecond,
     Seconds,
     Bytes,
+    BytesPerSecond,
     Times,
     Count,
 }
@@ -22,6 +23,7 @@ impl Unit {
             Self::PerSecond => &[(1e6, "M/s"), (1e3, "k/s"), (1.0, "/s")],
             Self::Seconds => &[(1.0, " s"), (1e-3, " ms"), (1e-6, " µs"), (1e-9, " ns")],
             Self::Bytes => &[(1e9, " GB"), (1e6, " MB"), (1e3, " kB")],
+            Self::BytesPerSecond => &[(1e9, " GB/s"), (1e6, " MB/s")],
             Self::Times => &[(1.0, "×")],
             Self::Count => &[(1e6, "M"), (1e3, "k"), (1.0, "")],
         };

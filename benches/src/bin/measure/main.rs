@@ -2,12 +2,13 @@
 
 mod consumers;
 mod hot_key;
+mod varied;
 
 use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
-use mqsilo::{Message, Options, PhysicalOffset, Retention, Store, StoredMessage};
+use mqsilo::{Message, Options, PhysicalOffset, Retention, Store, StoredMessage, WhenFull};
 use mqsilo_benches::{Draft, Figures, Request, Subject, TAG, TOPIC, Transfer, Work, Workload, rate};
 use mqsilo_workqueue::WorkQueue;
 
@@ -39,8 +40,10 @@ impl Subject for Mqsilo {
         if let Some(bytes) = request.segment_bytes {
             options = options.segment_bytes(bytes);
         }
-        if let Some(bytes) = request.keep_bytes() {
-            options = options.retention(Retention::new().keep_bytes(bytes));
+        match request.limit_bytes.or(request.keep_bytes()) {
+            Some(bytes) if request.budget => options = options.disk_budget(bytes, WhenFull::DropOldest),
+            Some(bytes) => options = options.retention(Retention::new().keep_bytes(bytes)),
+            None => {}
         }
         if request.no_timed_syncs {
             options = options.sync_interval(None);
@@ -116,6 +119,13 @@ impl Subject for Mqsilo {
             Work::Trickle => trickle,
             Work::CommitQueues => consumers::commit_queues,
             Work::Follow => consumers::follow,
+            Work::Varied | Work::VariedSteady => varied::append,
+            Work::ReadQueues => varied::read_queues,
+            Work::ReadTopic => varied::read_topic,
+            Work::ReadTagged => varied::read_tagged,
+            Work::CommitLater => varied::commit_later,
+            Work::Commit => varied::commit,
+            Work::Advance => varied::advance,
             other => bail!("{other} is for the harness to measure"),
         };
         measure(&self.store, request)

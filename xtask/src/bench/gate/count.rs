@@ -25,7 +25,7 @@ pub fn totals(rig: &Rig, program: &Path, request: &Request) -> Result<Totals> {
         let mut command = Command::new(tool[0]);
         command.args(&tool[1..]).arg(program);
         rig.run(command, request)?;
-        if request.work == Work::Append {
+        if matches!(request.work, Work::Append | Work::Varied) {
             fs::remove_dir_all(&request.dir)?;
         }
         Ok(fs::read_to_string(&path)?)

@@ -21,6 +21,8 @@ const BODY_BYTES: usize = 128;
 /// shutdown.
 const STEP: u64 = 100_000;
 const HOT_STEP: u64 = 1_000;
+/// The step for the varied workload, which is a multiple of its batch size.
+const CALLS_STEP: u64 = 32_000;
 /// The number of operations for measuring disk traffic. It is small, so that few find a page that an earlier one
 /// cached.
 const DISK_OPERATIONS: u64 = 100;
@@ -60,11 +62,18 @@ fn costs(rig: &Rig, program: &Path) -> Result<Vec<Cost>> {
     let short = request(Work::Load, "short", STEP, STEP);
     let long = request(Work::Load, "long", 2 * STEP, 2 * STEP);
     let hot = |work, lookups| request(work, "hot", STEP, lookups);
-    for load in [&short, &long, &hot(Work::HotLoad, 0)] {
+    let varied = |steps: u64| request(Work::Varied, &format!("varied-{steps}"), steps * CALLS_STEP, 0);
+    for load in [&short, &long, &hot(Work::HotLoad, 0), &varied(1), &varied(2)] {
         run(load)?;
     }
     let fewer_lookups = Request { lookups: STEP, ..long.clone() };
     let append = |messages| request(Work::Append, "new", messages, 0);
+
+    let new_varied = |name, vary: fn(Request) -> Request| {
+        let [fewer, more] = [1, 2].map(|steps| vary(request(Work::Varied, "new", steps * CALLS_STEP, 0)));
+        (name, CALLS_STEP, fewer, more)
+    };
+    let consuming = |name, work| (name, CALLS_STEP, varied(1).with(work), varied(2).with(work));
 
     let mut costs = Vec::new();
     for (work, step, fewer, more) in [
@@ -73,6 +82,12 @@ fn costs(rig: &Rig, program: &Path) -> Result<Vec<Cost>> {
         ("lookup hit", STEP, fewer_lookups.with(Work::Hit), long.with(Work::Hit)),
         ("lookup miss", STEP, fewer_lookups.with(Work::Miss), long.with(Work::Miss)),
         ("hot key", HOT_STEP, hot(Work::HotEarly, HOT_STEP), hot(Work::HotEarly, 2 * HOT_STEP)),
+        new_varied("batch", |plain| Request { batch: 64, ..plain }),
+        new_varied("dedup id", |plain| Request { dedup_ids: true, ..plain }),
+        new_varied("budget", |plain| Request { limit_bytes: Some(16 << 30), budget: true, ..plain }),
+        consuming("read_topic", Work::ReadTopic),
+        consuming("commit_later", Work::CommitLater),
+        consuming("transaction", Work::Advance),
     ] {
         let fewer = count::totals(rig, program, &fewer)?;
         let more = count::totals(rig, program, &more)?;

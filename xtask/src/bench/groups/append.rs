@@ -4,16 +4,13 @@ use anyhow::{Result, ensure};
 use mqsilo_benches::{QUEUES, Request, UNIT_OVERHEAD, Work};
 
 use super::common::{BODIES, Body, SMALL, peer_rows};
-use crate::bench::contender::Contender::{self, Chronicle, Mqsilo, Rocketmq4, Rocketmq5};
+use crate::bench::contender::Contender::{self, Chronicle, Mqsilo, Rocketmq4, Rocketmq5, SyncedChronicle};
 use crate::bench::contender::{COMMITLOG, FJALL, RAFT_ENGINE};
 use crate::bench::open_stores::OpenStores;
 use crate::bench::process::WALL;
 use crate::bench::rig::Rig;
 use crate::bench::row::{Row, Unit};
 use crate::bench::samples::RATE;
-
-/// The contenders in the long measurements. RocketMQ is slow at these, so only its faster release takes part.
-const IN_LONG_RUNS: [Contender; 3] = [Mqsilo, Chronicle, Rocketmq4];
 
 /// Compares one writer with the bare loop, and several writers with one.
 pub fn writers(rig: &Rig) -> Result<Vec<Row>> {
@@ -73,15 +70,17 @@ pub fn new_store(rig: &Rig) -> Result<Vec<Row>> {
 /// Measures one writer in a store at its retention limit, where old files are deleted as fast as new ones are created.
 pub fn steady_state(rig: &Rig) -> Result<Vec<Row>> {
     const BATCH: u64 = 64;
+    const PEERS: [Contender; 3] = [Chronicle, SyncedChronicle, Rocketmq4];
 
+    let contenders = [&[Mqsilo][..], &PEERS].concat();
     let mut rows = Vec::new();
     for body in BODIES {
         let usual = rig.request(Work::Steady, "store", 1, body.bytes);
         let request =
             Request { segment_bytes: usual.segment_bytes.map(|bytes| rig.scaled(bytes >> 20) << 20), ..usual };
         let mut stores =
-            OpenStores::start(rig, &IN_LONG_RUNS, &Request { millis: Some(rig.scaled(1_000)), ..request.clone() })?;
-        let mut cases = IN_LONG_RUNS.map(|contender| (contender, 1)).to_vec();
+            OpenStores::start(rig, &contenders, &Request { millis: Some(rig.scaled(1_000)), ..request.clone() })?;
+        let mut cases = Vec::from_iter(contenders.iter().map(|&contender| (contender, 1)));
         if body == SMALL {
             cases.extend([(Mqsilo, BATCH), (Rocketmq4, BATCH)]);
         }
@@ -92,9 +91,7 @@ pub fn steady_state(rig: &Rig) -> Result<Vec<Row>> {
 
         let rate = |contender, batch| samples.of((contender, batch), RATE).named(contender);
         let work = format!("append until readable, steady state, {body}");
-        rows.extend(
-            [Chronicle, Rocketmq4].map(|peer| Row::new(&work, Unit::PerSecond, rate(Mqsilo, 1)).against(rate(peer, 1))),
-        );
+        rows.extend(PEERS.map(|peer| Row::new(&work, Unit::PerSecond, rate(Mqsilo, 1)).against(rate(peer, 1))));
         if body == SMALL {
             let row = || Row::new(format!("{work}, in batches of {BATCH}"), Unit::PerSecond, rate(Mqsilo, BATCH));
             rows.push(row().against(rate(Rocketmq4, 1).named(format!("{Rocketmq4}, one by one"))));
@@ -116,6 +113,8 @@ pub fn latency(rig: &Rig) -> Result<Vec<Row>> {
     const MIN_SHARE_OF_RATE: f64 = 0.97;
     const SEGMENT_BYTES: u64 = 1 << 30;
     const USUAL_KEY_BYTES: usize = 13;
+    /// RocketMQ is slow to load this much, so only its faster release takes part.
+    const CONTENDERS: [Contender; 3] = [Mqsilo, Chronicle, Rocketmq4];
 
     let mut rows = Vec::new();
     for body in BODIES {
@@ -126,7 +125,7 @@ pub fn latency(rig: &Rig) -> Result<Vec<Row>> {
             ..rig.request(Work::Load, "store", loaded, body.bytes)
         };
         let paced = Request { rate: PER_SECOND, messages: rig.scaled(TIMED_MESSAGES), ..load.with(Work::Paced) };
-        let samples = rig.interleave(&IN_LONG_RUNS, |contender| {
+        let samples = rig.interleave(&CONTENDERS, |contender| {
             let mut session = rig.start(contender)?;
             session.ask(&load)?;
             rig.quiesce()?;

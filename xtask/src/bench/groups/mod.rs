@@ -3,6 +3,7 @@
 mod append;
 mod backup;
 mod backup_to_s3;
+mod calls;
 mod cluster;
 mod command;
 mod common;
@@ -19,10 +20,13 @@ use super::row::Row;
 type Measure = fn(&Rig) -> Result<Vec<Row>>;
 
 /// Each group's name and the function that measures it, in the order of the results file.
-pub const GROUPS: [(&str, Measure); 21] = [
+pub const GROUPS: [(&str, Measure); 24] = [
     ("append", append::writers),
     ("peers", append::new_store),
     ("steady", append::steady_state),
+    ("disk", calls::against_the_disk),
+    ("append-calls", calls::appends),
+    ("read-calls", calls::consumers),
     ("latency", append::latency),
     ("spread", append::many_queues),
     ("durable", durable::appends),
