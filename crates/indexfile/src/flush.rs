@@ -14,6 +14,9 @@ const BLOCK_SLOTS: u32 = 1024;
 const HEADER_SLOTS: u32 = HEADER_WORDS as u32;
 /// The maximum number of adjacent blocks that are combined into one write.
 const MAX_RUN_BLOCKS: usize = 64;
+/// With fewer new entries than this, a flush splits the huge page that they lie in. A burst of keys or the system's
+/// read-ahead leaves huge pages behind, and each flush of a slow writer would write all 2 MiB of one.
+const FEW_ENTRIES: u32 = 10_000;
 
 pub(crate) fn flush(file: &IndexFile, geometry: Geometry, header: &Header) -> Result<()> {
     let synced = file.synced_count.load(Ordering::Relaxed);
@@ -23,7 +26,10 @@ pub(crate) fn flush(file: &IndexFile, geometry: Geometry, header: &Header) -> Re
 
     let added = geometry.entry_word(synced)..geometry.entry_word(count);
     words.write_back(added.clone())?;
-    words.sync(added)?;
+    words.sync(added.clone())?;
+    if count - synced < FEW_ENTRIES {
+        words.split_huge_page(added.end - 1);
+    }
     // The write order matters if the process is killed and RocketMQ recovers the file. RocketMQ treats a hash slot that
     // points beyond the header's entry count as empty, which loses its keys, so write the count before the slots. It
     // reindexes only the records after the header's end offset, so write the rest of the header last, once the slots

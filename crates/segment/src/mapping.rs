@@ -260,6 +260,11 @@ impl Mapping {
         Ok(())
     }
 
+    /// Splits the huge page at byte `at`, if the random-access mapping has one there.
+    pub(crate) fn split_huge_page(&self, at: usize) {
+        self.scattered.iter().for_each(|scattered| sys::split_huge_page(scattered, at));
+    }
+
     /// Allocates disk space for `range`, clamped to the mapping, and starts writing its pages to disk unchanged.
     pub(crate) fn prewrite(&self, range: Range<usize>) -> Result<()> {
         let range = self.advance_prepared(range, &self.prewritten)?;

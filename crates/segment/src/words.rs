@@ -108,6 +108,12 @@ impl Words {
         self.mapping.prefault(bytes_of(words))
     }
 
+    /// Splits the huge page that holds this word, if there is one, so that a later store there dirties only a small
+    /// page. This is a hint, and works only for a page that has been stored to and then synced.
+    pub fn split_huge_page(&self, word: usize) {
+        self.mapping.split_huge_page(word.saturating_mul(WORD_BYTES));
+    }
+
     /// Syncs the range `words` to disk.
     ///
     /// # Errors

@@ -117,3 +117,13 @@ pub(crate) fn prefer_huge_pages(map: &MmapRaw) {
 pub(crate) fn prefault(map: &MmapRaw, range: Range<usize>) {
     let _ = map.advise_range(Advice::PopulateWrite, range.start, range.len());
 }
+
+/// Asks the kernel to split the huge page that is mapped at byte `at` into small ones. The kernel does so when it is told
+/// that only a part of a huge page is seldom used, provided that the page is clean. A failure only costs disk traffic.
+pub(crate) fn split_huge_page(map: &MmapRaw, at: usize) {
+    if at < map.len() && !cfg!(miri) {
+        let page = map.as_mut_ptr().wrapping_add(at - at % super::page_bytes());
+        // SAFETY: the page lies within the mapping, and `MADV_COLD` changes neither its contents nor its address.
+        unsafe { libc::madvise(page.cast(), 1, libc::MADV_COLD) };
+    }
+}

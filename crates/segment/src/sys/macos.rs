@@ -46,6 +46,8 @@ pub(crate) fn use_batch_scheduling() {}
 
 pub(crate) fn prefer_huge_pages(_: &MmapRaw) {}
 
+pub(crate) fn split_huge_page(_: &MmapRaw, _: usize) {}
+
 pub(crate) fn prefault(map: &MmapRaw, range: Range<usize>) {
     let _ = map.advise_range(memmap2::Advice::WillNeed, range.start, range.len());
 }
