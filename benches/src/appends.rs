@@ -134,10 +134,13 @@ pub fn paced(store: &impl Subject, request: &Request, first: u64) -> Result<Figu
         *latency = due.elapsed();
     }
     let mut figures = rate(request.messages, started);
-    latencies.sort_unstable();
-    for (name, share) in PERCENTILES {
-        let rank = (latencies.len() as f64 * share).ceil() as usize;
-        figures.insert(name.to_owned(), latencies[rank - 1].as_secs_f64() * 1e6);
-    }
+    figures.append(&mut percentiles(latencies));
     Ok(figures)
+}
+
+/// Returns the usual percentiles of `latencies`, in microseconds. There must be at least one.
+pub fn percentiles(mut latencies: Vec<Duration>) -> Figures {
+    latencies.sort_unstable();
+    let at_share = |share: f64| latencies[(latencies.len() as f64 * share).ceil() as usize - 1].as_secs_f64() * 1e6;
+    PERCENTILES.map(|(name, share)| (name.to_owned(), at_share(share))).into()
 }

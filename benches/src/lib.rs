@@ -12,6 +12,7 @@ mod steady;
 mod subject;
 mod workload;
 
+pub use appends::percentiles;
 pub use request::{Figures, Request, Work, rate};
 pub use runner::run;
 pub use subject::Subject;

@@ -64,6 +64,10 @@ pub enum Work {
     Varied,
     /// Append like `varied`, after twice `--limit-bytes` have been appended untimed
     VariedSteady,
+    /// Append like `varied`, with a sync after each call
+    VariedDurable,
+    /// Append from `--writers` threads as fast as possible, timing each call
+    Contended,
     /// Read what `varied` wrote, one queue after another
     ReadQueues,
     /// Read what `varied` wrote in log order, with one reader

@@ -1,12 +1,13 @@
 //! Measures the calls that applications make, on a workload without regular patterns: random keys, and topics,
 //! queues and tags in random order.
 
-use std::time::Instant;
+use std::thread;
+use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use fastrand::Rng;
 use mqsilo::{Group, Message, Reader, Store};
-use mqsilo_benches::{Figures, Request, UNIT_OVERHEAD, VARIED_KEY_BYTES, Work, rate};
+use mqsilo_benches::{Figures, Request, UNIT_OVERHEAD, VARIED_KEY_BYTES, Work, percentiles, rate};
 
 const TAGS: [&str; 2] = ["paid", "sent"];
 /// How much is appended to a store with a size limit before the timing starts, as a multiple of that limit.
@@ -71,6 +72,9 @@ impl Source {
             } else {
                 store.append_batch(&Vec::from_iter(keys.iter().map(|key| self.message(key, random.u64(..)))))?;
             }
+            if request.work == Work::VariedDurable {
+                store.sync()?;
+            }
         }
         Ok(())
     }
@@ -94,6 +98,26 @@ pub fn append(store: &Store, request: &Request) -> Result<Figures> {
     let mut figures = rate(request.messages.next_multiple_of(request.batch), started);
     figures.insert("bytes_per_second".to_owned(), (log_end() - first) as f64 / figures["seconds"]);
     Ok(figures)
+}
+
+/// Returns the percentiles of the time that an append takes while all of the request's writers append without a pause.
+pub fn contended(store: &Store, request: &Request) -> Result<Figures> {
+    let write = |writer: u64| -> Result<Vec<Duration>> {
+        let (mut source, mut key) = (Source::new(request, writer * request.messages), String::new());
+        let mut latencies = vec![Duration::MAX; request.messages.div_ceil(request.writers) as usize];
+        for latency in &mut latencies {
+            source.next_key(&mut key);
+            let (choice, started) = (source.random.u64(..), Instant::now());
+            store.append(source.message(&key, choice))?;
+            *latency = started.elapsed();
+        }
+        Ok(latencies)
+    };
+    let latencies: Result<Vec<_>> = thread::scope(|scope| {
+        let writers = Vec::from_iter((0..request.writers).map(|writer| scope.spawn(move || write(writer))));
+        writers.into_iter().map(|writer| writer.join().map_err(|_| anyhow!("a writer panicked"))?).collect()
+    });
+    Ok(percentiles(latencies?.concat()))
 }
 
 /// Times reading the first topic one queue after another.

@@ -17,7 +17,7 @@ use crate::{Error, ErrorKind, PhysicalOffset, QueueOffset, Result};
 
 /// The journal grows by this many zeros at a time, which later lines overwrite. A sync then writes one block, and need
 /// not record a new length of the file.
-const JOURNAL_STEP_BYTES: u64 = 8 << 10;
+const JOURNAL_GROWTH_BYTES: u64 = 8 << 10;
 
 /// The consumer groups' positions as loaded from `consumerOffset.json` and the journal of later commits, and what
 /// loading found out about those files.
@@ -290,15 +290,15 @@ impl Journal {
     }
 
     /// Durably appends the position changes in `steps` to the journal. Returns `None` and appends nothing if the caller
-    /// should rewrite `consumerOffset.json` instead, because the journal would outgrow both that file and one step.
+    /// should rewrite `consumerOffset.json` instead, because the journal would outgrow both that file and 8 KiB.
     pub(super) fn add(self, steps: &Steps, paths: &Paths) -> Result<Option<Self>> {
         let mut line = json::encode_line(&steps.to_stored())?.into_bytes();
         let bytes = self.bytes + line.len() as u64;
-        if bytes > self.file_bytes.max(JOURNAL_STEP_BYTES) {
+        if bytes > self.file_bytes.max(JOURNAL_GROWTH_BYTES) {
             return Ok(None);
         }
-        if bytes > self.bytes.next_multiple_of(JOURNAL_STEP_BYTES) {
-            line.resize((bytes.next_multiple_of(JOURNAL_STEP_BYTES) - self.bytes) as usize, 0);
+        if bytes > self.bytes.next_multiple_of(JOURNAL_GROWTH_BYTES) {
+            line.resize((bytes.next_multiple_of(JOURNAL_GROWTH_BYTES) - self.bytes) as usize, 0);
         }
         if self.bytes == 0 {
             fs::replace(&paths.position_journal(), &paths.staging(), &line)?;
@@ -327,7 +327,12 @@ pub(crate) struct StoredJournal(Vec<u8>);
 
 impl StoredJournal {
     pub(crate) fn read(paths: &Paths) -> Result<Option<Self>> {
-        Ok(fs::read(&paths.position_journal(), MAX_FILE_BYTES)?.map(Self))
+        let read = || fs::read(&paths.position_journal(), MAX_FILE_BYTES);
+        let bytes = read()?;
+        // A writer in another process may have added lines while the file was read. Zeros before them would then look
+        // like damage.
+        let has_gap = bytes.iter().flatten().skip_while(|&&byte| byte != 0).any(|&byte| byte != 0);
+        Ok(if has_gap { read()? } else { bytes }.map(Self))
     }
 
     /// Applies the journal to `file`. Returns a warning if a line is damaged, unless it is the last line, which a crash

@@ -10,6 +10,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use commitlog::{CommitLog, Cut};
+use consumequeue::Queue;
 use segment::fs;
 
 use self::checkpoint::{Checkpointer, WritableParts};
@@ -64,7 +65,7 @@ pub(crate) struct Upkeep {
     /// True if the upkeep thread runs, and calls [`record_drops`](Self::record_drops) on each tick.
     has_ticks: bool,
     last_drop: Option<Instant>,
-    /// True if segments have been dropped since the last checkpoint that `record_drops` took.
+    /// True from a drop of segments until `record_drops` has taken a checkpoint.
     has_unrecorded_drops: bool,
 }
 
@@ -323,12 +324,14 @@ impl Upkeep {
         Ok(pruned)
     }
 
-    /// Takes a checkpoint if segments have been dropped since the last call, unless the disk is too full for one.
+    /// Takes a checkpoint if dropped segments are not recorded yet. A full disk is not an error here. The drops then
+    /// stay unrecorded, as they do after a failure, and the next call tries again.
     fn record_drops(&mut self) -> Result<()> {
-        if std::mem::take(&mut self.has_unrecorded_drops)
+        if self.has_unrecorded_drops
             && unless_disk_full(self.apply_pending_cleanup().and_then(|()| self.checkpointer.checkpoint()))?.is_some()
         {
             self.parts.view.catalog.forget_deletions(self.parts.view.log.start());
+            self.has_unrecorded_drops = false;
         }
         Ok(())
     }
@@ -342,11 +345,13 @@ impl Upkeep {
         }
         self.checkpointer.mark_open()?;
         let View { catalog, sizes, .. } = &*self.parts.view;
-        for (.., queue) in catalog.queues() {
+        let file_entries = u64::from(sizes.queue_file_entries);
+        let has_several_files = |queue: &Queue| queue.max_offset().get() > queue.first_offset().get() + file_entries;
+        for (.., queue) in catalog.queues().into_iter().filter(|(.., queue)| has_several_files(queue)) {
             // If a queue's first remaining entry begins a file, that file may not be durable yet. Once the earlier files
             // are gone, a power cut could then leave no file that shows a broker where the queue's numbering stands.
             let first = queue.min_offset(start)?;
-            if first > queue.first_offset() && first.get().is_multiple_of(sizes.queue_file_entries.into()) {
+            if first > queue.first_offset() && first.get().is_multiple_of(file_entries) {
                 return Ok(false);
             }
         }

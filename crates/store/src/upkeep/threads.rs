@@ -16,10 +16,10 @@ use crate::write::Writer;
 use crate::{Error, ErrorKind, Options, Result, sync};
 
 const UPKEEP_TICK: Duration = Duration::from_millis(250);
-/// While a log with the limit `keep_bytes` rolls to a new segment more often than once in `FAST_ROLLS_WITHIN`, the upkeep thread
-/// looks for the next roll at this interval. At the usual tick, the writer would reach the limit first, and have to wait.
+/// After a log with the limit `keep_bytes` has rolled to a new segment, the upkeep thread looks for the next roll at this
+/// interval, for `ROLL_POLLS_LAST`. At the usual tick, a fast writer would reach the limit first, and have to wait.
 const ROLL_POLL: Duration = Duration::from_millis(5);
-const FAST_ROLLS_WITHIN: Duration = Duration::from_millis(500);
+const ROLL_POLLS_LAST: Duration = Duration::from_millis(500);
 /// How often retention is applied. It is also applied after the log has rolled to a new segment.
 const PRUNE_INTERVAL: Duration = Duration::from_secs(1);
 /// A checkpoint is due once recovery would have to replay this many bytes, or two segments if that is less. With less
@@ -143,7 +143,7 @@ impl Threads {
                 let has_rolled = std::mem::replace(&mut segment, newest) != newest;
                 let is_tick = ticked.elapsed() >= UPKEEP_TICK;
                 if has_rolled && options.retention.keep_bytes.is_some() {
-                    polls_until = Instant::now() + FAST_ROLLS_WITHIN;
+                    polls_until = Instant::now() + ROLL_POLLS_LAST;
                 }
                 if is_tick {
                     ticked = Instant::now();
@@ -168,7 +168,8 @@ impl Threads {
                 }
                 on_tick(&mut upkeep);
                 // The checkpoint that records a drop of segments makes a second one unnecessary.
-                if upkeep.last_drop.is_some_and(|time| time > checkpointed) {
+                let is_retry_due = upkeep.has_unrecorded_drops && checkpointed.elapsed() >= CHECKPOINT_INTERVAL;
+                if upkeep.last_drop.is_some_and(|time| time > checkpointed) || is_retry_due {
                     report("a checkpoint", upkeep.record_drops());
                     checkpointed = Instant::now();
                     continue;

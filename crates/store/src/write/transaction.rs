@@ -86,11 +86,13 @@ impl<'a> Transaction<'a> {
 
     /// Moves the positions of `group` past all messages that `reader` has returned or skipped so far.
     ///
-    /// This is a compare-and-set: the commit is a [conflict](crate::Conflict::Position) if the group has been reset, or
-    /// if it has left the position that this reader started from or last committed in a queue that the reader has read
-    /// since its last transaction. So if several readers, or several attempts, process the same messages, only one of
-    /// their transactions is stored. If the reader was not created from `group` and has not committed to it yet, the
-    /// group must not be past the offsets at which the reader started.
+    /// This is a compare-and-set: the commit is a [conflict](crate::Conflict::Position) unless the group still has the
+    /// positions that this reader started from or last committed. So if several readers, or several attempts, process
+    /// the same messages, only one of their transactions is stored. If the reader was not created from `group` and has
+    /// not committed to it yet, the group must not be past the offsets at which the reader started.
+    ///
+    /// The check always covers the queues that the reader has read since its last transaction, and all queues if the
+    /// group was reset before this call. A move in another queue may be noticed only once the reader reads that queue.
     pub fn advance(mut self, group: &Group, reader: &Reader) -> Self {
         let wanted = group.advance_past(reader).map(|(wanted, link, reached)| {
             self.readers.push((link, reached));

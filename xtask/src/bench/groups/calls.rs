@@ -57,7 +57,9 @@ pub fn appends(rig: &Rig) -> Result<Vec<Row>> {
         ("in batches of 64", Request { batch: 64, ..plain.clone() }),
         ("with a dedup id", Request { dedup_ids: true, ..plain.clone() }),
         ("under a budget", Request { limit_bytes: Some(BUDGET_BYTES), budget: true, ..plain.clone() }),
-        ("over 200 topics", Request { topics: 200, ..plain }),
+        ("over 200 topics", Request { topics: 200, ..plain.clone() }),
+        ("in batches of 4,096, each synced", Request { batch: 4096, ..plain.with(Work::VariedDurable) }),
+        ("from 8 threads", Request { writers: 8, ..plain.with(Work::Contended) }),
     ];
     let samples = rig.interleave(&Vec::from_iter(0..cases.len()), |case| {
         let figures = rig.run_ours(&cases[case].1)?;
@@ -67,7 +69,14 @@ pub fn appends(rig: &Rig) -> Result<Vec<Row>> {
         Row::new(format!("append {}", cases[case].0), Unit::PerSecond, samples.of(case, RATE))
             .against(samples.of(0, RATE).named("plain"))
     };
-    Ok((1..cases.len()).map(row).collect())
+    let [durable, contended] = [cases.len() - 2, cases.len() - 1];
+    let mut rows = Vec::from_iter((1..durable).map(row));
+    rows.push(Row::new(format!("append {}", cases[durable].0), Unit::BytesPerSecond, samples.of(durable, BYTE_RATE)));
+    rows.extend([("p99", "p99_us"), ("p99.99", "p99_99_us")].map(|(name, figure)| {
+        let latency = samples.of(contended, figure).map(|micros| micros / 1e6);
+        Row::new(format!("append {}, {name}", cases[contended].0), Unit::Seconds, latency)
+    }));
+    Ok(rows)
 }
 
 /// Compares each way of reading and committing with the plainest call that does part of its work.

@@ -250,14 +250,20 @@ impl StoredQueue {
     /// corrupt header says otherwise. Call this if this queue's entry at `at` pointed at `offset`, and no unit in the
     /// log has both this queue and the queue offset `at` in its header.
     ///
-    /// The header counts as corrupt if it names another queue or none, and either no CRC covers it and it has the queue
-    /// offset `at`, or the unit fails a CRC that could otherwise have been a broker's harmless copy. It does not count
-    /// as corrupt if the mismatch arose because an operator copied or renamed the other queue's directory to this
-    /// queue's.
+    /// The header must name another queue or none. It then counts as corrupt in two cases:
+    ///
+    /// - No CRC covers it, and it has the queue offset `at`.
+    /// - The unit fails its CRC without being provably corrupt, and the queue that it names has no entry for it.
+    ///
+    /// It does not count as corrupt if the mismatch arose because an operator copied or renamed the other queue's
+    /// directory to this queue's.
     pub(crate) fn misnamed_unit(&self, at: u64, offset: PhysicalOffset) -> Result<Option<StoredMessage>> {
         let unit = match intact_at(&self.log, offset)? {
             Some(unit) => Some(unit).filter(|unit| !unit.has_unit_crc() && unit.queue_offset().get() == at),
-            None => unless(ErrorKind::Expired, undecided_at(&mut self.log.cursor(), offset))?.flatten(),
+            None => match unless(ErrorKind::Expired, undecided_at(&mut self.log.cursor(), offset))?.flatten() {
+                Some(unit) if !self.is_in_named_queue(&unit)? => Some(unit),
+                _ => None,
+            },
         };
         let unit = unit.filter(|unit| !self.is_named_by(unit) && !is_placeholder(unit));
         match unit {
@@ -296,8 +302,17 @@ impl StoredQueue {
         if !neighbours.is_empty() {
             return Ok(neighbours.iter().all(is_alike));
         }
-        let Ok(named) = self.options.open(self.paths.queue(unit.topic(), unit.queue_id())) else { return Ok(false) };
-        Ok(unit_at(&named, at)?.is_some_and(|own| own.physical_offset() == unit.physical_offset()))
+        self.is_in_named_queue(unit)
+    }
+
+    /// Returns true if the queue that the header of `unit` names has an entry for it, at the header's queue offset.
+    fn is_in_named_queue(&self, unit: &StoredMessage) -> Result<bool> {
+        let dir = is_safe_topic(unit.topic()).then(|| self.paths.queue(unit.topic(), unit.queue_id()));
+        let Some(Ok(named)) = dir.filter(|_| unit.route().is_queued()).map(|dir| self.options.open(dir)) else {
+            return Ok(false);
+        };
+        let entry = named.get(unit.queue_offset())?.filter(Entry::is_message);
+        Ok(entry.is_some_and(|entry| entry.physical_offset() == unit.physical_offset()))
     }
 
     /// Returns true if `unit` is a queued message whose header names this queue.
