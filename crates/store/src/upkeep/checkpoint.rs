@@ -101,12 +101,11 @@ impl Checkpointer {
     }
 
     pub(super) fn checkpoint(&mut self) -> Result<()> {
-        self.checkpoint_without(None).map(drop)
+        self.checkpoint_without(None)
     }
 
-    /// Writes a checkpoint that records the topic `deleted`, if given, as already deleted. Returns the log offset up to
-    /// which the checkpoint covers the queues.
-    pub(super) fn checkpoint_without(&mut self, deleted: Option<&str>) -> Result<PhysicalOffset> {
+    /// Writes a checkpoint that records the topic `deleted`, if given, as already deleted.
+    pub(super) fn checkpoint_without(&mut self, deleted: Option<&str>) -> Result<()> {
         let had_table = !self.needs_all_queues && self.older.is_some();
         match self.record(deleted) {
             // The queue table, the file in which earlier checkpoints recorded the unchanged queues, is damaged. The
@@ -118,7 +117,7 @@ impl Checkpointer {
     }
 
     /// Makes one attempt at [`checkpoint_without`](Self::checkpoint_without).
-    fn record(&mut self, deleted: Option<&str>) -> Result<PhysicalOffset> {
+    fn record(&mut self, deleted: Option<&str>) -> Result<()> {
         self.mark_open()?;
         let log = &self.parts.view.log;
         // `snapshot` consumes the list of changed queues, so if this attempt fails, the next one must record all
@@ -149,7 +148,6 @@ impl Checkpointer {
 
         let flushed = Flushed::while_open(state.latest);
         let end = state.queues_end.min(state.index_end);
-        let reach = state.queues_end;
         let is_recorded = self.last.state.as_ref() == Some(&state) && self.older == older;
         // Just after recovery, `self.last.state` lists all queues, but does not say which of them are stored in the
         // state file itself and which in the separate queue table file. If the state is unchanged, read the state file
@@ -181,7 +179,7 @@ impl Checkpointer {
             self.may_have_end_notes = false;
         }
         self.needs_all_queues = false;
-        Ok(reach)
+        Ok(())
     }
 
     /// Preserves what recovery needs from `segment` when the segment must be dropped and the disk is too full for a

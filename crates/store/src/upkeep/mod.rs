@@ -17,6 +17,7 @@ use self::checkpoint::{Checkpointer, WritableParts};
 use self::prune::{Hold, NewestTimes};
 use crate::catalog::dispatch;
 use crate::catalog::view::View;
+use crate::dir::sync_dirs;
 use crate::error::unless_disk_full;
 use crate::recover::{Cleanup, LastCheckpoint};
 use crate::write::appending::Admission;
@@ -212,7 +213,14 @@ impl Upkeep {
     /// Records the deletion of `topic` in a checkpoint, and then removes the topic from memory and from the disk.
     /// Nothing is removed until that checkpoint is durable. The caller must have blocked appends to the topic.
     fn record_and_remove(&mut self, topic: &str) -> Result<()> {
-        let before = self.checkpointer.checkpoint_without(Some(topic))?;
+        let checkpointed = self.checkpointer.checkpoint_without(Some(topic));
+        // A checkpoint can fail after it has recorded the deletion. The topic must then disappear now, and not only
+        // after the next crash.
+        let state = self.checkpointer.last_state();
+        let recorded = state.filter(|it| it.deleted.get(topic) == Some(&it.queues_end)).map(|it| it.queues_end);
+        let Some(before) = recorded.filter(|&before| before > self.parts.view.catalog.deleted_before(topic)) else {
+            return checkpointed;
+        };
         let queues = self.parts.view.catalog.queues_of(topic, None);
         let mut appending = self.parts.writer.lock()?;
         // Lock the table of consumer group positions before the topic is removed from the in-memory list of topics.
@@ -226,19 +234,22 @@ impl Upkeep {
         queues.iter().for_each(|(_, queue)| queue.restart_at(0.into()));
         self.cleanup.unremoved.push(topic.to_owned());
         tracing::info!(topic, "deleted a topic");
-        self.remove_deleted()
+        checkpointed.and_then(|()| self.remove_deleted())
     }
 
-    /// Removes the queue directories of deleted topics, and saves the groups' positions. A checkpoint must already have
-    /// recorded the deletions, or recovery would rebuild the queues from the log.
+    /// Durably removes the queue directories of deleted topics, and saves the groups' positions. A checkpoint must
+    /// already have recorded the deletions, or recovery would rebuild the queues from the log.
     fn remove_deleted(&mut self) -> Result<()> {
-        while let Some(topic) = self.cleanup.unremoved.last() {
-            let WritableParts { paths, view, .. } = &*self.parts;
+        let WritableParts { paths, view, .. } = &*self.parts;
+        for topic in &self.cleanup.unremoved {
             if !dispatch::is_directory_taken(paths, &view.catalog, topic)? {
                 fs::remove_dir_all(&paths.queues().join(topic))?;
             }
-            self.cleanup.unremoved.pop();
         }
+        // If a power cut brought the files back, they could be taken for those of a new topic of the same name, or
+        // outlive the record of the deletion.
+        sync_dirs(self.cleanup.unremoved.first().map(|_| paths.queues()))?;
+        self.cleanup.unremoved.clear();
         self.parts.positions.save()
     }
 

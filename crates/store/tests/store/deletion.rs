@@ -92,3 +92,30 @@ fn a_topic_stays_deleted_when_the_state_file_is_lost() {
         assert_eq!((numbers(store.scan(None)), numbers(store.read_topic(TOPIC))), (vec![10, 11], vec![10, 11]));
     }
 }
+
+#[test]
+fn a_deletion_that_fails_after_it_is_recorded_takes_effect_at_once() {
+    let scratch = Scratch::new();
+    let store = scratch.open();
+    orders::append(&store, 0..3);
+    let obstacle = scratch.path().join("mqsilo/deletions-copy");
+    std::fs::create_dir_all(obstacle.join("taken")).unwrap();
+    store.delete_topic(TOPIC).unwrap_err();
+    assert_eq!(store.read_topic(TOPIC).count(), 0);
+
+    std::fs::remove_dir_all(obstacle).unwrap();
+    assert_eq!(orders::append(&store, 3..4)[0].queue_offset().get(), 0);
+    scratch.crash(store);
+    assert_eq!(numbers(scratch.open().read_topic(TOPIC)), [3]);
+}
+
+#[test]
+fn the_removal_of_a_deleted_topics_queues_is_durable() {
+    let scratch = Scratch::new();
+    let store = scratch.open();
+    orders::append(&store, 0..3);
+    store.checkpoint().unwrap();
+    scratch.disk.take_synced();
+    store.delete_topic(TOPIC).unwrap();
+    assert!(scratch.disk.take_synced().contains(&scratch.path().join("consumequeue")));
+}
