@@ -119,6 +119,19 @@ fn a_mismatch_is_covered_only_if_its_neighbours_show_that_the_broker_appended_cr
 }
 
 #[test]
+fn a_unit_that_may_be_intact_is_not_covered_because_its_queue_was_copied() {
+    let (patient, _) = log_of(&payment(), &[OneBitOff]);
+    let log = std::fs::read(patient.segment(0)).unwrap();
+    let mut queue = [&[0; 8], &log[..4]].concat();
+    queue.resize(160, 0);
+    for id in [0, 1] {
+        patient.put(format!("consumequeue/{TOPIC}/{id}/{:020}", 0), &queue);
+    }
+    patient.plan().apply(|_| {}).unwrap();
+    assert!(std::fs::read(patient.segment(0)).unwrap() == log);
+}
+
+#[test]
 fn a_unit_that_may_be_intact_is_not_cut_off_after_a_crash() {
     let (patient, offsets) = log_of(&payment(), &[TrueCrc, CopyAfterNuls]);
     patient.put("abort", b"");
