@@ -19,7 +19,7 @@ use segment::fs;
 use crate::catalog::Catalog;
 use crate::catalog::view::View;
 use crate::dir::inventory::Inventory;
-use crate::dir::json::{DELAY_POSITIONS, GROUPS, TOPICS, backup_of};
+use crate::dir::json::{DELAY_POSITIONS, FILTERS, GROUPS, TOPICS, backup_of};
 use crate::dir::{LMQ_POSITIONS, POSITIONS, Paths};
 use crate::groups::file::{PositionMap, QueuePositions, Subscription};
 use crate::groups::positions::Positions;
@@ -120,7 +120,7 @@ impl Backlog {
 /// Returns true if the directory `config` has a file that only a broker creates. The JSON files that list the topics
 /// and the groups' positions do not count, because mqsilo writes them too. Their `.bak` copies do count.
 pub(crate) fn has_broker_run(config: &Path) -> Result<bool> {
-    for name in [GROUPS, DELAY_POSITIONS, "consumerFilter.json", "timercheck"] {
+    for name in [GROUPS, DELAY_POSITIONS, FILTERS, "timercheck"] {
         if fs::exists(&config.join(name))? {
             return Ok(true);
         }

@@ -14,6 +14,7 @@ pub(crate) const MAX_FILE_BYTES: u64 = 256 << 20;
 
 pub(crate) const TOPICS: &str = "topics.json";
 pub(crate) const GROUPS: &str = "subscriptionGroup.json";
+pub(crate) const FILTERS: &str = "consumerFilter.json";
 pub(crate) const DELAY_POSITIONS: &str = "delayOffset.json";
 
 /// The databases in `config` in which a broker can keep its topics, its groups and their positions.

@@ -120,11 +120,8 @@ pub(crate) fn load_positions(paths: &Paths) -> Result<Loaded<PositionFile>> {
     let stored = fs::read(&copy, MAX_FILE_BYTES)?.unwrap_or_default();
     let Some((backup_crc, text)) = decode(&stored) else {
         let lost = damage("the groups' positions are lost: this file is missing, and so is a sound second copy");
-        // If mqsilo never saved positions, a missing `consumerOffset.json` is a loss only if a broker did. A broker
-        // creates `delayOffset.json.bak` when it saves `delayOffset.json` for the second time, so if that backup
-        // exists, a broker has run long enough to have saved `consumerOffset.json` too.
-        let has_broker_saved = || fs::exists(&json::backup_of(&paths.config().join(json::DELAY_POSITIONS)));
-        let is_lost = matches!(loaded.content, Ok(None)) && (had_groups || has_broker_saved()?);
+        // If mqsilo never saved positions, a missing `consumerOffset.json` is a loss only if a broker did.
+        let is_lost = matches!(loaded.content, Ok(None)) && (had_groups || has_broker_saved_positions(paths)?);
         return Ok(if is_lost {
             Loaded { content: Err(lost.clone()), backup: None, damage: Some(lost) }
         } else {
@@ -148,6 +145,15 @@ pub(crate) fn load_positions(paths: &Paths) -> Result<Loaded<PositionFile>> {
         Ok(content) => Loaded { content: Ok(Some(content)), backup: Some(copy), damage },
         Err(_) => loaded,
     })
+}
+
+/// Returns true if a broker has run long enough to have saved `consumerOffset.json`. It has if it has saved
+/// `delayOffset.json` a second time, which creates that file's backup. RocketMQ 4's storage engine also does that when a
+/// program embeds it without a broker, so one of the broker's own files must exist too.
+fn has_broker_saved_positions(paths: &Paths) -> Result<bool> {
+    let config = paths.config();
+    Ok(fs::exists(&json::backup_of(&config.join(json::DELAY_POSITIONS)))?
+        && (fs::exists(&config.join(json::GROUPS))? || fs::exists(&config.join(json::FILTERS))?))
 }
 
 /// Returns a warning if `consumerOffset.json`, which [`load_positions`] has parsed into `file`, differs from mqsilo's

@@ -172,6 +172,17 @@ fn an_empty_file_of_positions_and_one_in_rocksdb_do_not_mean_that_there_are_no_g
 }
 
 #[test]
+fn missing_positions_are_lost_only_if_a_whole_broker_has_run() {
+    let patient = Patient::from_fixture("4.9.8-basic");
+    ["config/consumerOffset.json", "config/consumerOffset.json.bak"].into_iter().for_each(|file| patient.remove(file));
+    patient.put("config/delayOffset.json.bak", &std::fs::read(patient.path("config/delayOffset.json")).unwrap());
+    let group = || reader(&patient).group("billing").map(drop).map_err(|error| error.kind());
+    assert_eq!((group(), patient.verify().fault_count), (Ok(()), 0));
+    patient.put("config/consumerFilter.json", b"{}");
+    assert_eq!(group(), Err(ErrorKind::Damaged));
+}
+
+#[test]
 fn a_repair_keeps_sound_queues_and_tag_entries_and_names_what_is_lost() {
     let keys = |patient: &Patient| {
         reader(patient).stats().unwrap().index_files.iter().map(|file| file.index_count - 1).sum::<u32>()
