@@ -192,7 +192,7 @@ impl<'a> LogCheck<'a> {
                     self.note_undecided(unit.physical_offset());
                     return Ok(Some(unit));
                 }
-                Ok(Some(Walked::Damage(range))) => self.note_damage(range),
+                Ok(Some(Walked::Damage(range))) => self.note_damage(range)?,
                 Ok(None) => return Ok(None),
                 Err(error) if error.kind() == ErrorKind::Expired => self.go_to_log_start()?,
                 Err(error) => return Err(error),
@@ -212,7 +212,7 @@ impl<'a> LogCheck<'a> {
     #[cold]
     fn go_to_log_start(&mut self) -> Result<()> {
         if self.disk.is_closed() {
-            self.note_damage(self.position()..self.log.start());
+            self.note_damage(self.position()..self.log.start())?;
         } else {
             self.start = self.log.start();
         }
@@ -220,14 +220,17 @@ impl<'a> LogCheck<'a> {
     }
 
     #[cold]
-    fn note_damage(&mut self, range: Range<PhysicalOffset>) {
+    fn note_damage(&mut self, range: Range<PhysicalOffset>) -> Result<()> {
         // If no file holds this offset, `finish` reports the missing segment, so no fault is added here.
-        let is_stored = self.log.cursor().bytes(range.start, 1).is_ok_and(|bytes| !bytes.is_empty());
-        if let Some(error) = self.log.read(range.start).err().filter(|_| is_stored) {
+        let is_stored = !self.log.cursor().bytes(range.start, 1)?.is_empty();
+        if let Some(error) = self.log.read(range.start).err().filter(|_| is_stored).map(Error::from) {
+            if error.kind() == ErrorKind::Io {
+                return Err(error);
+            }
             let problem = if self.log.voided().binary_search(&range.start).is_ok() {
                 format!("the unit at offset {} is part of a transaction that a crash has torn", range.start)
             } else {
-                Error::from(error).message_about(&self.log.path_of(range.start))
+                error.message_about(&self.log.path_of(range.start))
             };
             let problem = format!("{problem}; the log goes on at offset {}", range.end);
             self.faults.add(self.fault(FaultKind::DamagedLog, range.start, problem));
@@ -235,6 +238,7 @@ impl<'a> LogCheck<'a> {
         if !range.is_empty() {
             self.damage.stretches.push(Stretch { range, time: self.walk.units().last_time() });
         }
+        Ok(())
     }
 
     /// Reports a unit that fails the check of its whole-unit CRC but may still be intact. A broker may have copied the

@@ -20,6 +20,7 @@ use crate::recover::salvage::misnamed::Misnamed;
 use crate::recover::salvage::stored_queue::{StoredQueue, StoredQueues};
 use crate::rocketmq::delay_file::NamedDelay;
 use crate::rocketmq::deletions::BrokerDeletions;
+use crate::units::intact_at;
 use crate::{Options, PhysicalOffset, QueueOffset, Result, StoredMessage};
 
 /// How many entries of one gap are examined in the files before a queue's start. This bounds the work for a queue whose
@@ -331,7 +332,7 @@ impl<'a> QueueCheck<'a> {
                 Some(_) if log.damage.contains(offset) => {
                     log.damage.note_lost(&self.stored.topic, self.stored.id, at, offset)
                 }
-                Some(entry) if self.holds_a_place(entry, log) || self.note_if_misnamed(at, offset, log)? => {}
+                Some(entry) if self.holds_a_place(entry, log)? || self.note_if_misnamed(at, offset, log)? => {}
                 Some(entry) => {
                     let why = if offset < log.position() { "no message of this queue" } else { "past the log's end" };
                     let problem = format_args!("has {}, which is {why}", Shown(entry));
@@ -360,14 +361,14 @@ impl<'a> QueueCheck<'a> {
     /// Returns true if `entry` validly stands in for a lost message, so that later messages keep their queue offsets.
     /// It must be either a void entry, which points across a segment's end so that RocketMQ skips it, or an entry that
     /// points at a placeholder, the dummy unit with which a repair overwrites damage.
-    fn holds_a_place(&self, entry: Entry, log: &LogCheck<'_>) -> bool {
+    fn holds_a_place(&self, entry: Entry, log: &LogCheck<'_>) -> Result<bool> {
         let after = PhysicalOffset::new(entry.physical_offset().get().saturating_add(1));
         if entry == Entry::void(after) {
-            return after <= log.position()
-                && (self.stored.is_timed() || after.get().is_multiple_of(self.disk.sizes.segment_bytes));
+            return Ok(after <= log.position()
+                && (self.stored.is_timed() || after.get().is_multiple_of(self.disk.sizes.segment_bytes)));
         }
-        let unit = self.disk.inventory.log.read(entry.physical_offset());
-        unit.is_ok_and(|unit| is_placeholder_entry(entry, &unit))
+        let unit = intact_at(&self.disk.inventory.log, entry.physical_offset())?;
+        Ok(unit.is_some_and(|unit| is_placeholder_entry(entry, &unit)))
     }
 
     #[cold]
