@@ -228,13 +228,13 @@ impl Timeline {
         // the lowest: underestimating the downtime only keeps messages for longer. If even the last epoch's result is
         // before `reached`, the clock was set back, and the downtime is taken to be zero.
         let shortest = timeline.epochs.iter().filter(fits).map(|epoch| epoch.elapsed_at(now.wall)).min();
-        // Compute the time to resume from if the wall clock was set back while the store was closed. `reached` may be
-        // too high for that: if a jump before the last message was never saved, `last.skew` is the wrong correction for
-        // that message's timestamp, `latest`. So correct `latest` by every saved `skew`, and take the lowest result
-        // that is not before `last.reached`, a time that is recorded as having passed.
-        let settings = timeline.epochs.iter().filter_map(|epoch| Some(epoch.elapsed_at(latest?)));
-        let least_reached = settings.filter(|&time| !is_ahead(last.reached, time)).fold(reached, i64::min);
-        let elapsed = shortest.filter(|_| fits(&&last)).unwrap_or(least_reached);
+        // Compute the time to resume from if the wall clock is behind the last message. `reached` may be far too high for
+        // that, if the message was dated after a jump that was never saved. `stored_at` corrects the ages of the last
+        // epoch's messages for such an overestimate, but not those of earlier epochs. So if there are any, resume from
+        // the lowest reading of the clock, or from `last.reached`, a time that is recorded as having passed.
+        let lowest = timeline.epochs.iter().map(|epoch| epoch.elapsed_at(now.wall)).fold(reached, i64::min);
+        let resumed = if timeline.epochs.len() > 1 { lowest.max(last.reached) } else { reached };
+        let elapsed = shortest.filter(|_| fits(&&last)).unwrap_or(resumed);
         (timeline.opened, timeline.origin) = (elapsed, elapsed.saturating_sub(millis(now.steady)));
         timeline.observe(now, PhysicalOffset::ZERO..end);
         timeline

@@ -256,3 +256,25 @@ fn a_correction_that_was_never_saved_drops_no_fresh_message_when_the_clock_fails
     rig.set_error(-START);
     assert_eq!(kept(&rig.open()), ["before", "during", "after"]);
 }
+
+#[test]
+fn an_unsaved_jump_after_a_saved_one_ages_no_message() {
+    let mut rig = Rig::new();
+    let store = rig.open();
+    append_large(&store, "first");
+    assert!(!is_repeat(&store, "first"));
+    rig.set_error(-HOUR);
+    append_large(&store, "second");
+    let saved = std::fs::read(rig.scratch.path().join("mqsilo/clock")).unwrap();
+    rig.set_error(YEAR);
+    append_large(&store, "third");
+    rig.scratch.crash(store);
+    // A full disk has kept the second jump from being saved.
+    std::fs::write(rig.scratch.path().join("mqsilo/clock"), saved).unwrap();
+    rig.pass(HOUR);
+    rig.set_error(0);
+
+    let store = rig.open();
+    assert!(is_repeat(&store, "first"));
+    assert_eq!(kept(&store), ["first", "second", "third"]);
+}
