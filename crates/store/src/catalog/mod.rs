@@ -52,6 +52,7 @@ pub(crate) struct Catalog {
     wanted_start: Watermark,
     /// The highest offset at which a topic was deleted.
     last_deletion: Watermark,
+    recreated_to: Watermark,
     /// Counts the deletions of topics. Readers load it for each message, so it must not share a cache line with a lock.
     deletion_count: CachePadded<AtomicU64>,
     /// Counts the changes to the set of queues.
@@ -148,6 +149,12 @@ impl Catalog {
         self.publish(end);
     }
 
+    /// Returns the offset up to which the log must be synced for each deleted topic that has been used again since to
+    /// keep its first new message.
+    pub(crate) fn recreated_to(&self) -> PhysicalOffset {
+        self.recreated_to.get()
+    }
+
     pub(crate) fn version(&self) -> u64 {
         self.version.load(Ordering::Acquire)
     }
@@ -210,6 +217,9 @@ impl Catalog {
         let mut topics = self.write();
         if topic.bytes().any(|byte| byte.is_ascii_uppercase()) && !topics.living.contains_key(topic) {
             topics.capitalized.entry(topic.to_ascii_lowercase()).or_default().insert(topic.to_owned());
+        }
+        if topics.deleted.contains_key(topic) && !topics.living.contains_key(topic) {
+            self.recreated_to.set((self.visible_end().get() + 1).into());
         }
         let new = Topic { generation: Generation(self.version()), floor: topics.forgotten, queues: BTreeMap::new() };
         topics.living.entry(topic.into()).or_insert(new).queues.insert(queue_id, queue);

@@ -149,7 +149,7 @@ impl Positions {
         let pays_off = |it: &Journal| !it.is_for_small_file() || saved.rewrites >= SMALL_FILE_REWRITES;
         if let Some(journal) = saved.journal.take().filter(|journal| !is_for_broker && pays_off(journal)) {
             let (steps, version) = self.table().take_unsaved();
-            self.sync_transactions()?;
+            self.sync_log()?;
             let had_journal = std::mem::replace(&mut saved.may_have_journal, true);
             saved.journal = steps.map_or(Ok(None), |steps| journal.add(&steps, &self.paths))?;
             if saved.journal.is_some() {
@@ -164,7 +164,7 @@ impl Positions {
             let mut table = self.table();
             (table.file()?.to_text(), table.take_unsaved().1)
         };
-        self.sync_transactions()?;
+        self.sync_log()?;
         if saved.must_keep_old_file {
             self.keep_old_file()?;
             saved.must_keep_old_file = false;
@@ -179,10 +179,14 @@ impl Positions {
         Ok(())
     }
 
-    /// Syncs the log up to the last transaction that moved a group. Otherwise a crash could keep the positions that a
-    /// transaction has set, once they are saved, and lose its messages.
-    fn sync_transactions(&self) -> Result<()> {
-        let outcome = self.current.view().log.sync_to(self.log_offset());
+    /// Syncs the part of the log that saved positions must not outlive:
+    ///
+    /// - The last transaction that moved a group, whose positions would otherwise survive without its messages.
+    /// - The first message of a topic that was deleted and is used again. Without it, recovery would take the positions
+    ///   for leftovers from before the deletion, and drop them together with the group's subscription.
+    fn sync_log(&self) -> Result<()> {
+        let view = self.current.view();
+        let outcome = view.log.sync_to(self.log_offset().max(view.catalog.recreated_to()));
         self.current.waiters.synced.notify();
         Ok(outcome?)
     }

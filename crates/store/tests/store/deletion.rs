@@ -119,3 +119,14 @@ fn the_removal_of_a_deleted_topics_queues_is_durable() {
     store.delete_topic(TOPIC).unwrap();
     assert!(scratch.disk.take_synced().contains(&scratch.path().join("consumequeue")));
 }
+
+#[test]
+fn a_commit_in_a_recreated_topic_makes_its_first_message_durable() {
+    let scratch = Scratch::new();
+    let store = scratch.open();
+    orders::append(&store, 0..3);
+    store.delete_topic(TOPIC).unwrap();
+    orders::append(&store, 3..4);
+    store.group("billing").unwrap().commit_offset(TOPIC, 0, 1.into()).unwrap();
+    assert_eq!(numbers(store.read_topic(TOPIC).durable_only(true)), [3]);
+}
