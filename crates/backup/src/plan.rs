@@ -111,6 +111,8 @@ impl Plan {
             // A different store has replaced the old one. Use the point's own time, so that a restore to any earlier
             // time still returns the old store.
             Some(last) if !last.outline.is_of_same_store(new) => None,
+            // Retention has dropped all that the last point held, so every message is new.
+            Some(last) if new.log.start >= last.outline.log.end => capture.earliest_from(new.log.start)?,
             // The log was truncated or rewritten, so the new messages can start before its old end.
             Some(last) => capture.first_after(last.outline.synced_end.min(new.log.end), last.outline.latest)?,
         };

@@ -174,3 +174,22 @@ fn a_topic_that_was_deleted_after_the_time_comes_back_if_the_log_then_grew_witho
         assert!(warnings.contains("the topic drafts was deleted"), "{warnings}");
     }
 }
+
+#[test]
+fn a_position_in_a_deleted_topic_skips_nothing_in_a_later_one_whose_deletion_hides_the_first() {
+    let rig = Rig::new();
+    let store = rig.open("store");
+    let order = || _ = store.append(Message::new("orders", "")).unwrap();
+    (0..2).for_each(|_| order());
+    let invoice = store.transaction().append(Message::new("invoices", ""));
+    invoice.advance_to(&store.group("billing").unwrap(), "orders", 0, 2).commit().unwrap();
+    store.delete_topic("orders").unwrap();
+    (0..3).for_each(|_| order());
+    let time = pause();
+    order();
+    store.delete_topic("orders").unwrap();
+    rig.send();
+
+    let (restored, _) = restore(&rig, time);
+    assert_eq!(restored.group("billing").unwrap().read_topic("orders").count(), 3);
+}

@@ -278,6 +278,15 @@ fn restarts(log: &CommitLog, range: Range<PhysicalOffset>, mut lives: BTreeMap<S
     let mut deleted = Deletions::new();
     for unit in intact_in(log, if lives.is_empty() { range.end..range.end } else { range }) {
         let unit = unit?;
+        // A transaction that moves a group in a queue proves that the queue still existed, as a message does. The move
+        // must fall before the inferred deletion, or it would apply to the recreated queue and skip its messages.
+        let mut moves = Advances::default();
+        moves.note(&unit);
+        for (subscription, id, _, end) in moves.iter() {
+            if let Some((_, last)) = lives.get_mut(subscription.topic()).and_then(|life| life.get_mut(&id)) {
+                *last = end.get().saturating_sub(1).into();
+            }
+        }
         let Some(life) = lives.get_mut(unit.topic()).filter(|_| unit.route().is_queued()) else { continue };
         let (id, offset) = (unit.queue_id(), unit.physical_offset());
         if let Some(&(_, mut last)) = life.get(&id).filter(|_| unit.queue_offset() == QueueOffset::ZERO) {
