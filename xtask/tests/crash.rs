@@ -78,7 +78,7 @@ fn features_and_faults_give_right_answers_together() {
 
 #[test]
 fn a_restore_to_a_time_keeps_the_messages_that_follow_a_point_made_by_a_reset_clock() {
-    for seed in [812_799, 813_865] {
+    for seed in [812_799, 813_865, 920_336] {
         let trace = output_of(&format!("together --seed {seed}"));
         assert!(trace.contains("-29940000 minutes") && trace.contains("a restore to Time"), "seed {seed} has changed");
     }

@@ -81,9 +81,7 @@ pub(crate) fn choose(repository: &Repository, time: Timestamp) -> Result<Choice>
     let joined_at = if before.is_some() { covering.outline.log.end } else { covering.outline.log.start };
     let is_before = before.as_ref().is_some_and(|(_, point)| point.number == covering.number);
     let following = if may_be_earlier(&covering) && (is_before || !search.is_after(covering.outline.latest)) {
-        let later = search.catalog.index_of(covering.number) + 1..search.catalog.listed.len();
-        let next = search.catalog.first_readable(later)?.map(|(_, next)| next);
-        next.filter(|next| next.history == covering.history && next.outline.log.start <= joined_at)
+        search.following(&covering, joined_at)?
     } else {
         None
     };
@@ -125,16 +123,41 @@ impl Search<'_> {
                 let (own, nexts) = (earliest(point), earliest(&next));
                 self.cutoff.side(own) == Side::Unknown && (own < self.cutoff.time) == (nexts < self.cutoff.time)
             };
-            let series_end = self.series.iter().map(|series| series.end).find(|&end| end > index).unwrap_or(index);
             let is_same_store = next.outline.is_of_same_store(&last.1.outline) || next.history == last.1.history;
             let is_unaccounted = next.earliest().is_none() || next.number > last.1.number + 1;
-            last = match self.catalog.last_matching(index..series_end, |point| Ok(is_like_next(point)))? {
+            last = match self.catalog.last_matching(index..self.series_end(index), |point| Ok(is_like_next(point)))? {
                 Some(doubtful) if is_same_store && is_like_next(&next) => doubtful,
                 _ if is_unaccounted && next.history == last.1.history => (index, next),
                 _ => break,
             };
         }
         Ok(last)
+    }
+
+    /// Returns the point to read after `covering`, whose log must start at or before `joined_at`. That is the next point,
+    /// unless its time is implausible and it adds nothing to the log. Such points say nothing about the messages that
+    /// come next, which the same wrong clock may have dated, so the first point after them is preferred.
+    fn following(&self, covering: &Point, joined_at: u64) -> Result<Option<Rc<Point>>> {
+        let count = self.catalog.listed.len();
+        let after = |index: usize| -> Result<Option<Found>> {
+            let next = self.catalog.first_readable(index + 1..count)?;
+            Ok(next.filter(|(_, it)| it.history == covering.history && it.outline.log.start <= joined_at))
+        };
+        let is_idle =
+            |it: &Point| it.outline.log.end == covering.outline.log.end && self.cutoff.side(it.time) == Side::Unknown;
+        let mut next = after(self.catalog.index_of(covering.number))?;
+        if let Some(&(index, _)) = next.as_ref().filter(|(_, it)| is_idle(it))
+            && let Some((last_idle, _)) =
+                self.catalog.last_matching(index..self.series_end(index), |it| Ok(is_idle(it)))?
+        {
+            next = after(last_idle)?.or(next);
+        }
+        Ok(next.map(|(_, point)| point))
+    }
+
+    /// Returns the end of the series that contains the point with this index.
+    fn series_end(&self, index: usize) -> usize {
+        self.series.iter().map(|series| series.end).find(|&end| end > index).unwrap_or(index)
     }
 
     /// Returns the last point in `history` that was made before the cutoff. `last` is the point that contains all of
