@@ -95,3 +95,9 @@ fn a_read_error_does_not_make_verify_miss_a_hole() {
     let trace = output_of("faults --seed 920105 --at 558");
     assert!(trace.contains(r#"fails: Read of "store/commitlog/00000000000000006912""#), "the seed has changed");
 }
+
+#[test]
+fn a_torn_transaction_that_begins_in_a_hole_is_undone_on_a_full_disk() {
+    let trace = output_of("together --seed 921952");
+    assert!(trace.contains(r#"fails: Write(0..32051) of "store/commitlog/"#), "the seed has changed");
+}

@@ -192,7 +192,15 @@ impl CommitLog {
         for offset in self.voided() {
             let path = self.path_of(offset);
             tree::unshare(&path, staging)?;
-            DataFile::open_writable(&path)?.write_at(&[0; FILLER_LEN], offset.get() % self.segment_bytes())?;
+            let (file, start) = (DataFile::open_writable(&path)?, offset.get() % self.segment_bytes());
+            let mut fields = [0; FILLER_LEN];
+            file.read_at(&mut fields, start)?;
+            // Leave out the zeros at either end. They may lie in a block that a power cut has left unallocated, which a
+            // full disk would refuse to write.
+            let is_set = |&byte: &u8| byte != 0;
+            if let (Some(first), Some(last)) = (fields.iter().position(is_set), fields.iter().rposition(is_set)) {
+                file.write_at(&[0; FILLER_LEN][first..=last], start + first as u64)?;
+            }
         }
         Ok(())
     }
