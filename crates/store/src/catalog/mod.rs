@@ -52,6 +52,7 @@ pub(crate) struct Catalog {
     wanted_start: Watermark,
     /// The highest offset at which a topic was deleted.
     last_deletion: Watermark,
+    /// See [`recreated_to`](Self::recreated_to).
     recreated_to: Watermark,
     /// Counts the deletions of topics. Readers load it for each message, so it must not share a cache line with a lock.
     deletion_count: CachePadded<AtomicU64>,
@@ -149,8 +150,8 @@ impl Catalog {
         self.publish(end);
     }
 
-    /// Returns the offset up to which the log must be synced for each deleted topic that has been used again since to
-    /// keep its first new message.
+    /// Returns a log offset that is past the start of the first message of every recreated topic, which is a topic that
+    /// was deleted and then appended to again. Syncing the log to this offset makes those messages durable.
     pub(crate) fn recreated_to(&self) -> PhysicalOffset {
         self.recreated_to.get()
     }

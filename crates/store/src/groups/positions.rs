@@ -17,8 +17,9 @@ use crate::dir::json::MAX_FILE_BYTES;
 use crate::sync::IgnorePoison;
 use crate::{Error, PhysicalOffset, QueueOffset, Result};
 
-/// A small `consumerOffset.json` is rewritten this many times between two [merges](Positions::save_for_broker), before
-/// saves switch to the journal. A program that seldom commits then never leaves a journal, which a broker cannot read.
+/// How many saves rewrite a small `consumerOffset.json` before further saves append to the journal instead. The count
+/// restarts at each [`Positions::save_for_broker`]. A broker cannot read the journal, so this keeps the broker's file
+/// up to date for programs that seldom commit.
 const SMALL_FILE_REWRITES: u32 = 8;
 
 /// The positions of all groups: the table in memory, and the state of its files on disk.

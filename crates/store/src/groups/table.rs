@@ -11,7 +11,7 @@ use crate::catalog::Catalog;
 use crate::change::{Bounds, Commit, Move, MoveRule, Write};
 use crate::{Error, PhysicalOffset, QueueOffset, Result};
 
-/// The way in which new positions may move a group.
+/// Whether an update may only advance a consumer group's positions, or may also move them back.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Direction {
     /// A position that the group has already passed is ignored.

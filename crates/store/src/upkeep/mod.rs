@@ -335,8 +335,8 @@ impl Upkeep {
         Ok(pruned)
     }
 
-    /// Takes a checkpoint if dropped segments are not recorded yet. A full disk is not an error here. The drops then
-    /// stay unrecorded, as they do after a failure, and the next call tries again.
+    /// Takes a checkpoint if segments have been deleted since this function last took one. If the disk is full, it
+    /// returns `Ok` without a checkpoint. After a full disk or an error, the next call tries again.
     fn record_drops(&mut self) -> Result<()> {
         if self.has_unrecorded_drops
             && unless_disk_full(self.apply_pending_cleanup().and_then(|()| self.checkpointer.checkpoint()))?.is_some()

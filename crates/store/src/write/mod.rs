@@ -188,7 +188,8 @@ impl Writer {
         self.store_amended(locked, &mut amended, &repeats, moves, take_room, receipts)
     }
 
-    /// Stores the `units` that remain of a write without its `repeats`, and fills in the receipts of all its messages.
+    /// Stores `units`, which are what remains of a write after its duplicate messages, `repeats`, were removed. Fills in
+    /// a receipt for every message of the write, including the duplicates.
     fn store_amended<Need>(
         &self,
         locked: LockedWrite<'_, '_>,

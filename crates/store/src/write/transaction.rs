@@ -91,8 +91,9 @@ impl<'a> Transaction<'a> {
     /// the same messages, only one of their transactions is stored. If the reader was not created from `group` and has
     /// not committed to it yet, the group must not be past the offsets at which the reader started.
     ///
-    /// The check always covers the queues that the reader has read since its last transaction, and all queues if the
-    /// group was reset before this call. A move in another queue may be noticed only once the reader reads that queue.
+    /// The group's position is compared in each queue that the reader has read since its last transaction. If the group
+    /// was reset before this call, it is compared in all queues. If another reader has moved the group in some other
+    /// queue, the conflict may be reported only after this reader has read from that queue.
     pub fn advance(mut self, group: &Group, reader: &Reader) -> Self {
         let wanted = group.advance_past(reader).map(|(wanted, link, reached)| {
             self.readers.push((link, reached));

@@ -250,9 +250,9 @@ impl StoredQueue {
     /// corrupt header says otherwise. Call this if this queue's entry at `at` pointed at `offset`, and no unit in the
     /// log has both this queue and the queue offset `at` in its header.
     ///
-    /// The header must name another queue or none. It then counts as corrupt in two cases:
+    /// The unit's header counts as corrupt if it names another queue or none, and one of these conditions holds:
     ///
-    /// - No CRC covers it, and it has the queue offset `at`.
+    /// - No CRC covers the header, and the header has the queue offset `at`.
     /// - The unit fails its CRC without being provably corrupt, and the queue that it names has no entry for it.
     ///
     /// It does not count as corrupt if the mismatch arose because an operator copied or renamed the other queue's
