@@ -15,6 +15,8 @@ use crate::{ENTRY_LEN, Entry, Error, PhysicalOffset, QueueOffset, Result, ignore
 const MAX_READ: usize = 1 << 16;
 /// The number of entries per read when scanning a queue backwards.
 const STRIDE: u64 = 1024;
+/// The number of entries per read in a binary search, which is about one page.
+const SEARCH_BLOCK: u64 = 256;
 /// The distance, in entries, at which the buffer is prefetched ahead of a push.
 const PREFETCH_ENTRIES: usize = 4;
 
@@ -185,12 +187,24 @@ impl Queue {
         Ok(())
     }
 
+    /// Returns the offset at which the first file starts that has a message at or after `log_start`, or the last file.
     fn first_kept(&self, log_start: PhysicalOffset) -> Result<u64> {
         let last_file = self.files.first_of(self.buffer().written.saturating_sub(1));
-        if last_file <= self.first_offset().get() {
-            return Ok(0);
+        let is_kept = |entry: Entry| entry.physical_offset() >= log_start;
+        let mut first = self.first_offset().get();
+        while first < last_file {
+            let end = QueueOffset::new(first + self.files.entries);
+            // A file's last entry usually settles the question.
+            let has_kept = match self.files.get(end.get() - 1)?.filter(Entry::is_message) {
+                Some(last) => is_kept(last),
+                None => self.search(first.into()..end, |entry| Ok::<_, Error>(Some(is_kept(entry))))? < end,
+            };
+            if has_kept {
+                break;
+            }
+            first = end.get();
         }
-        Ok(self.files.first_of(self.min_offset(log_start)?.get()).min(last_file))
+        Ok(first)
     }
 
     #[inline]
@@ -233,26 +247,24 @@ impl Queue {
         let mut low = range.start.get();
         let mut high = range.end.get();
         let mut found = range.end;
-        let mut entries = Vec::new();
+        let (mut block, mut block_start) = (Vec::new(), 0);
         'halving: while low < high {
             let middle = low + (high - low) / 2;
-            let mut at = middle;
-            while at < high {
-                self.read(QueueOffset::new(at), (at - middle + 1).min(high - at) as usize, &mut entries)?;
-                if entries.is_empty() {
-                    break;
-                }
-                for &entry in &entries {
-                    match if entry.is_message() { is_reached(entry)? } else { None } {
-                        Some(true) => (found, high) = (QueueOffset::new(at), middle),
-                        Some(false) => low = at + 1,
-                        None => {
-                            at += 1;
-                            continue;
-                        }
+            for at in middle..high {
+                // Read the entries on both sides, for the next steps. That read may stop short of `at`.
+                for start in [at.saturating_sub(SEARCH_BLOCK / 2).max(low), at] {
+                    if !(block_start..block_start + block.len() as u64).contains(&at) {
+                        block_start = start;
+                        self.read(start.into(), SEARCH_BLOCK as usize, &mut block)?;
                     }
-                    continue 'halving;
                 }
+                let Some(&entry) = block.get((at - block_start) as usize) else { break };
+                match if entry.is_message() { is_reached(entry)? } else { None } {
+                    Some(true) => (found, high) = (QueueOffset::new(at), middle),
+                    Some(false) => low = at + 1,
+                    None => continue,
+                }
+                continue 'halving;
             }
             high = middle;
         }

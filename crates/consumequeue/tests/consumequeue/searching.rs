@@ -29,6 +29,22 @@ fn a_search_agrees_with_a_walk_whatever_the_gaps() {
 }
 
 #[test]
+fn a_search_finds_every_entry_across_blocks_files_and_the_buffer() {
+    let dir = tempfile::tempdir().unwrap();
+    let queue = consumequeue::Options::new(dir.path().join("staging"))
+        .file_entries(700)
+        .create(dir.path().join("queue"))
+        .unwrap();
+    (0..1500).for_each(|number| _ = queue.push(entry(number)));
+    queue.write_out().unwrap();
+    (1500..1900).for_each(|number| _ = queue.push(entry(number)));
+    for number in 0..=1900 {
+        assert_eq!(queue.min_offset(position(number)).unwrap().get(), number);
+        assert_eq!(queue.expired_files(position(number)).unwrap().len() as u64, number / 700);
+    }
+}
+
+#[test]
 fn a_search_looks_at_few_entries() {
     let queue = Fixture::new().open();
     let mut looks = 0;
