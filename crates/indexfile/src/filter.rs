@@ -32,6 +32,9 @@ pub(crate) struct Filter {
     /// A hash of the index file's name and header. It seeds the checksum of each block, so that a filter that was built
     /// for other contents fails its checksums and is ignored.
     seed: u32,
+    /// The position in the file of block 0, after which the blocks wrap around. A key has the same block number in all
+    /// filters. At equal positions, those blocks would compete for one set of the CPU cache and evict one another.
+    rotation: usize,
 }
 
 /// The block number and bit masks for one key hash, which are the same in every filter of an index.
@@ -91,7 +94,8 @@ impl Filter {
 
     fn new(words: Words, state: &FileState) -> Self {
         let seed = state.header.to_bytes().iter().fold(state.name, |seed, &byte| mix(seed ^ u64::from(byte)));
-        Self { words, seed: seed as u32 }
+        let rotation = (seed >> 32) as usize % (words.as_slice().len() / BLOCK_WORDS).max(1);
+        Self { words, seed: seed as u32, rotation }
     }
 
     fn fill(&self, source: &StoredFile, count: u32) -> Result<bool> {
@@ -102,7 +106,9 @@ impl Filter {
             }
             self.add(&entries, source.geometry);
         }
-        for (number, block) in (0..).zip(self.words.as_slice().as_chunks::<BLOCK_WORDS>().0) {
+        for (number, block) in
+            (0..block_count(source.geometry)).filter_map(|number| Some((number, self.block(number)?)))
+        {
             block[BIT_WORDS].store(self.check_word(number, &bits_of(block)), Relaxed);
         }
         Ok(true)
@@ -142,7 +148,8 @@ impl Filter {
 
     #[inline]
     fn block(&self, number: u32) -> Option<&Block> {
-        self.words.as_slice().as_chunks().0.get(number as usize)
+        let (blocks, position) = (self.words.as_slice().as_chunks().0, number as usize + self.rotation);
+        blocks.get(position.checked_sub(blocks.len()).unwrap_or(position))
     }
 
     /// Returns the checksum of block `number`. The nonzero initial value depends on the block number, so that a zeroed
