@@ -233,20 +233,32 @@ impl Mapping {
     /// Allocates disk space up to `end`, rounded up to a multiple of `step` and capped at the mapping's length.
     #[cold]
     pub(crate) fn allocate(&self, end: usize, step: usize) -> Result<()> {
-        self.check_in_bounds(end)?;
+        self.allocate_range(0..end, step)
+    }
+
+    /// Like [`allocate`](Self::allocate), but the steps before the one in which `wanted` starts may stay holes, if those
+    /// can be read without disk space.
+    #[cold]
+    pub(crate) fn allocate_range(&self, wanted: Range<usize>, step: usize) -> Result<()> {
+        self.check_in_bounds(wanted.end)?;
         let _allocating = ignore_poison(self.allocating.lock());
-        let range = self.allocated.load(Ordering::Acquire)..end.next_multiple_of(step).min(self.len());
-        if !range.is_empty() {
-            let file = DataFile::open_writable(self.path())?;
-            Operation::Allocate.run(self.path(), || {
-                if Some(file.id()?) != self.borrowed.as_ref().map(Claim::file) {
-                    return Err(io::Error::new(io::ErrorKind::NotFound, "another file has replaced the mapped one"));
-                }
-                sys::allocate(&file.file, range.start as u64..range.end as u64)
-            })?;
-            self.allocated.store(range.end, Ordering::Release);
+        let (allocated, end) =
+            (self.allocated.load(Ordering::Acquire), wanted.end.next_multiple_of(step).min(self.len()));
+        if allocated >= end {
+            return Ok(());
         }
-        Ok(())
+        let file = DataFile::open_writable(self.path())?;
+        Operation::Allocate.run(self.path(), || {
+            if Some(file.id()?) != self.borrowed.as_ref().map(Claim::file) {
+                return Err(io::Error::new(io::ErrorKind::NotFound, "another file has replaced the mapped one"));
+            }
+            let start = wanted.start - wanted.start % step;
+            if start > allocated && !sys::allocates_on_read(&file.file)? {
+                return sys::allocate(&file.file, start as u64..end as u64);
+            }
+            sys::allocate(&file.file, allocated as u64..end as u64)
+                .map(|()| self.allocated.store(end, Ordering::Release))
+        })
     }
 
     /// Allocates disk space for `range`, clamped to the mapping, and faults its pages in for writing.

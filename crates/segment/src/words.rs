@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use crate::claim::{Claim, Usage};
-use crate::mapping::{Mapping, Writes};
+use crate::mapping::{Mapping, STEP_BYTES, Writes};
 use crate::sys::CHUNK_BYTES;
 use crate::{DataFile, Result};
 
@@ -97,6 +97,15 @@ impl Words {
     #[inline]
     pub fn reserve(&self, end: usize) -> Result<()> {
         self.mapping.reserve(end.saturating_mul(WORD_BYTES))
+    }
+
+    /// Like [`reserve`](Self::reserve), but only for `words`. The words before them can be read, but must not be stored
+    /// to. Each call is a system call.
+    ///
+    /// # Errors
+    /// The range ends beyond the last word, or the disk is full.
+    pub fn reserve_only(&self, words: Range<usize>) -> Result<()> {
+        self.mapping.allocate_range(bytes_of(words), STEP_BYTES)
     }
 
     /// Allocates disk space for `words` and faults them in, using huge pages if possible. Call this on a background

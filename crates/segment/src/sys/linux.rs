@@ -53,14 +53,26 @@ pub(crate) fn is_copy_on_write(file: &File) -> io::Result<bool> {
     const ZFS: u32 = 0x2FC1_2FC1;
     const BCACHEFS: u32 = 0xCA45_1A4E;
     const NILFS: u32 = 0x3434;
+    Ok(file_system_type(file)?.is_some_and(|magic| [BTRFS, ZFS, BCACHEFS, NILFS].contains(&magic)))
+}
+
+/// Returns true if even reading a hole through a mapping may need new space, as it does on tmpfs. An overlay can hide a
+/// tmpfs.
+pub(crate) fn allocates_on_read(file: &File) -> io::Result<bool> {
+    const TMPFS: u32 = 0x0102_1994;
+    const OVERLAYFS: u32 = 0x794C_7630;
+    Ok(file_system_type(file)?.is_none_or(|magic| [TMPFS, OVERLAYFS].contains(&magic)))
+}
+
+fn file_system_type(file: &File) -> io::Result<Option<u32>> {
     let mut status = MaybeUninit::<libc::statfs>::zeroed();
     // SAFETY: the descriptor is open, and the call only writes to `status`, which outlives it.
     if unsafe { libc::fstatfs(file.as_raw_fd(), status.as_mut_ptr()) } == -1 {
         let error = io::Error::last_os_error();
-        return if error.raw_os_error() == Some(libc::ENOSYS) { Ok(false) } else { Err(error) };
+        return if error.raw_os_error() == Some(libc::ENOSYS) { Ok(None) } else { Err(error) };
     }
     // SAFETY: `statfs` is plain integers, and was zeroed.
-    Ok([BTRFS, ZFS, BCACHEFS, NILFS].contains(&(unsafe { status.assume_init() }.f_type as u32)))
+    Ok(Some(unsafe { status.assume_init() }.f_type as u32))
 }
 
 /// Discards a private mapping's copies of the pages in `range`, so that they show the file's contents again.

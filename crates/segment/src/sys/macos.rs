@@ -30,6 +30,10 @@ pub(crate) fn is_copy_on_write(_: &File) -> io::Result<bool> {
     Ok(false)
 }
 
+pub(crate) fn allocates_on_read(_: &File) -> io::Result<bool> {
+    Ok(false)
+}
+
 /// # Safety
 /// The mapping must be accessed only through atomics, as on Linux.
 pub(crate) unsafe fn drop_private_pages(_: &MmapRaw, _: Range<usize>) -> io::Result<()> {
