@@ -131,7 +131,11 @@ impl ManualClock {
 /// order for searches by time.
 #[inline]
 pub(crate) fn next_timestamp(now: Timestamp, latest: Timestamp) -> Timestamp {
-    if latest <= now || is_ahead(latest.as_millis(), now.as_millis()) { now } else { latest }
+    #[cold]
+    fn after_step_back(now: Timestamp, latest: Timestamp) -> Timestamp {
+        if is_ahead(latest.as_millis(), now.as_millis()) { now } else { latest }
+    }
+    if latest <= now { now } else { after_step_back(now, latest) }
 }
 
 /// Returns true if `time` is later than `now` by more than [`TOLERANCE_MILLIS`], which is too much for a normal

@@ -67,6 +67,14 @@ impl Find {
         }
     }
 
+    /// Returns true if the index alone shows that a search for a key with this hash would find nothing from `since` on.
+    /// This is much cheaper than the search.
+    #[inline]
+    pub(crate) fn is_ruled_out(view: &View, hash: u32, since: Timestamp) -> bool {
+        let mut lookup = view.index.lookup(hash, since..=Timestamp::MAX);
+        !view.index_lags.load(Ordering::Acquire) && lookup.next_candidate(u64::MAX.into(), |_| None).is_none()
+    }
+
     /// Excludes messages that were stored after `time`.
     pub fn at(mut self, time: impl Into<Timestamp>) -> Self {
         self.at = time.into();

@@ -81,6 +81,11 @@ impl<'m> NewUnit<'m> {
         &self.route
     }
 
+    /// Returns the hash of the unit's first index entry, which is that of its dedup id if it has one.
+    pub(super) fn first_key_hash(&self) -> Option<u32> {
+        self.key_hashes.first().copied()
+    }
+
     /// Returns the store timestamp that the application has set on the message to be used instead of the clock, if any.
     pub(super) fn stored_at(&self) -> Option<Timestamp> {
         self.prepared.stored_at()
@@ -213,8 +218,8 @@ impl Appending {
     /// is the first key, if there is one.
     #[inline(always)]
     pub(super) fn prefetch_index_slots(&self, units: &[NewUnit<'_>]) {
-        for hash in units.iter().filter_map(|unit| unit.key_hashes.first()) {
-            self.dispatcher.index().prefetch(*hash);
+        for hash in units.iter().filter_map(NewUnit::first_key_hash) {
+            self.dispatcher.index().prefetch(hash);
         }
     }
 

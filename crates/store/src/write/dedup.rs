@@ -59,7 +59,14 @@ impl Repeats {
         for (number, message) in write.messages.iter().enumerate() {
             let Some(id) = message.given_dedup_id() else { continue };
             let topic = message.topic();
-            let find = |ages: &Ages, cutoff| stored_with_id(view, topic, id, ages, cutoff, is_replicated);
+            let hash = units[number].first_key_hash().unwrap_or_else(|| unit_codec::key_hash(topic, id));
+            let find = |ages: &Ages, cutoff| {
+                let since = ages.earliest_timestamp(cutoff);
+                if Find::is_ruled_out(view, hash, since) {
+                    return Ok(None);
+                }
+                stored_with_id(view, topic, id, ages, cutoff, is_replicated)
+            };
             let mut stored = find(&ages, ages.cutoff(window))?;
             // If the caller has given the message a past timestamp, search again, back to `window` before that
             // timestamp instead of before the present.

@@ -144,8 +144,15 @@ impl Writer {
             None => appending.now(wall),
         };
         let locked = LockedWrite { write, appending, now };
-        if !write.moves.is_empty() || write.replication.is_some() || Repeats::are_possible(write) {
-            return self.amend_and_store(locked, units.as_mut(), take_room, receipts);
+        let may_add_records = !write.moves.is_empty() || write.replication.is_some();
+        if may_add_records || Repeats::are_possible(write) {
+            // Check for duplicates before checking the write's preconditions, such as a queue's expected next offset. A
+            // transaction that was stored has usually made its own preconditions false, so its retry would fail with a
+            // conflict instead of succeeding as a duplicate.
+            let repeats = Repeats::find(write, units.as_mut(), &self.view, now, self.dedup_window)?;
+            if may_add_records || !repeats.is_empty() {
+                return self.amend_and_store(locked, units.as_mut(), &repeats, take_room, receipts);
+            }
         }
         check_conditions(write, &self.view)?;
         let attempt = self.store(locked, units, Atomicity::of(write, false), None, take_room)?;
@@ -155,21 +162,18 @@ impl Writer {
         Ok(attempt)
     }
 
-    /// Checks the write's dedup ids, conditions and changes of group positions. Then stores its units, [without the
+    /// Checks the write's conditions and changes of group positions. Then stores its units, [without the
     /// duplicates and with any internal records](Self::amend).
     #[inline(never)]
     fn amend_and_store<Need>(
         &self,
         locked: LockedWrite<'_, '_>,
         units: &mut [NewUnit<'_>],
+        repeats: &Repeats,
         take_room: impl FnOnce(&Appending, &[NewUnit<'_>]) -> Option<Need>,
         receipts: &mut Receipts,
     ) -> Result<Attempt<Need>> {
         let write = locked.write;
-        // Check for duplicates before checking the write's preconditions, such as a queue's expected next offset. A
-        // transaction that was stored has usually made its own preconditions false, so its retry would fail with a
-        // conflict instead of succeeding as a duplicate.
-        let repeats = Repeats::find(write, units, &self.view, locked.now, self.dedup_window)?;
         if !repeats.is_whole_transaction() {
             check_conditions(write, &self.view)?;
         }
@@ -181,11 +185,11 @@ impl Writer {
             moves = Some((table, moved));
         }
         if repeats.is_empty() && body.is_none() && write.replication.is_none() {
-            return self.store_amended(locked, units, &repeats, moves, take_room, receipts);
+            return self.store_amended(locked, units, repeats, moves, take_room, receipts);
         }
         let record = body.as_deref().map(position_record);
-        let mut amended = self.amend(write, units, &repeats, record.as_ref())?;
-        self.store_amended(locked, &mut amended, &repeats, moves, take_room, receipts)
+        let mut amended = self.amend(write, units, repeats, record.as_ref())?;
+        self.store_amended(locked, &mut amended, repeats, moves, take_room, receipts)
     }
 
     /// Stores `units`, which are what remains of a write after its duplicate messages, `repeats`, were removed. Fills in
