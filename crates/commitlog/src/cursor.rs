@@ -120,6 +120,19 @@ impl Cursor {
         self.last.as_ref()?.upgrade()?.intact_unit(offset)
     }
 
+    /// Like [`intact_unit`](Self::intact_unit), but overwrites the unit in `slot`, which saves copying a unit and
+    /// updating its reference count. Also returns `None` if `slot` is empty or has a unit from another segment.
+    #[inline(always)]
+    pub fn intact_unit_over<'s>(&self, offset: u64, slot: &'s mut Option<Unit<Bytes>>) -> Option<&'s Unit<Bytes>> {
+        let last = self.last.as_ref()?;
+        let start = offset.wrapping_sub(last.start) as usize;
+        Unit::decode_over(slot, |bytes| {
+            last.bytes.reslice(bytes, start, FILLER_LEN)
+                && matches!(Frame::peek(bytes), Frame::Unit { size } if last.bytes.reslice(bytes, start, MAX_UNIT_BYTES.min(size as usize)))
+        });
+        slot.as_ref().filter(|unit| unit.physical_offset().get() == offset)
+    }
+
     /// Returns up to `len` raw bytes at `offset`, without validation. The result is shorter if the segment or log ends
     /// first.
     ///

@@ -1,6 +1,7 @@
 //! Sequential readers: [`Scan`] iterates up to the end that the log's handle reports, and [`Tail`] reads on beyond it
 //! to find where the intact units in the files really end.
 
+use std::borrow::Borrow;
 use std::ops::Range;
 
 use segment::DataFile;
@@ -66,6 +67,13 @@ impl Scan {
         Some(self.advance_past(unit))
     }
 
+    /// Like [`intact_unit`](Self::intact_unit), but overwrites the unit in `slot` as [`Cursor::intact_unit_over`] does.
+    #[inline(always)]
+    pub fn intact_unit_over<'s>(&mut self, end: u64, slot: &'s mut Option<Unit<Bytes>>) -> Option<&'s Unit<Bytes>> {
+        let unit = if self.position < end { self.cursor.intact_unit_over(self.position, slot)? } else { return None };
+        Some(self.advance_past(unit))
+    }
+
     #[cold]
     fn next_slow(&mut self, end: u64) -> Option<Result<Unit<Bytes>>> {
         match self.step(end) {
@@ -85,9 +93,10 @@ impl Scan {
     }
 
     #[inline(always)]
-    fn advance_past(&mut self, unit: Unit<Bytes>) -> Unit<Bytes> {
-        self.position += u64::from(unit.size());
-        self.cursor.prefetch(PhysicalOffset::new(self.position + PREFETCH_BYTES), unit.size() as usize);
+    fn advance_past<U: Borrow<Unit<Bytes>>>(&mut self, unit: U) -> U {
+        let size = unit.borrow().size();
+        self.position += u64::from(size);
+        self.cursor.prefetch(PhysicalOffset::new(self.position + PREFETCH_BYTES), size as usize);
         unit
     }
 

@@ -69,6 +69,20 @@ impl WeakBytes {
         Some(Bytes { slice: self.slice, owner: self.owner.upgrade()? })
     }
 
+    /// Makes `bytes` refer to up to `len` of these bytes from index `start` on, without updating the reference count.
+    /// Returns false and changes nothing if `bytes` is part of another mapping or buffer, or `start` is out of bounds.
+    #[inline(always)]
+    pub fn reslice(&self, bytes: &mut Bytes, start: usize, len: usize) -> bool {
+        if !std::ptr::addr_eq(Arc::as_ptr(&bytes.owner), self.owner.as_ptr()) {
+            return false;
+        }
+        // SAFETY: `self.owner` keeps its allocation from being reused, so an equal address means the same owner.
+        // `bytes` keeps that owner alive, and with it the memory of `self.slice`, in place and unchanged.
+        let Some(rest) = unsafe { self.slice.as_ref() }.get(start..) else { return false };
+        bytes.slice = NonNull::from(&rest[..len.min(rest.len())]);
+        true
+    }
+
     /// Returns true if the mapping or buffer that holds the bytes still exists.
     pub fn is_alive(&self) -> bool {
         self.owner.strong_count() > 0

@@ -68,6 +68,21 @@ impl<B: AsRef<[u8]>> Unit<B> {
         Ok(Self { bytes, shape })
     }
 
+    /// Replaces the unit in `slot` with another, in place. `seek` must point the container at the other unit's bytes,
+    /// which are then validated as by [`decode_strict`](Self::decode_strict). If `seek` returns false or the bytes are
+    /// not an intact unit, `slot` is emptied.
+    #[inline(always)]
+    pub fn decode_over(slot: &mut Option<Self>, seek: impl FnOnce(&mut B) -> bool) {
+        if let Some(unit) = slot
+            && seek(&mut unit.bytes)
+            && let Ok(shape) = decode::check(unit.bytes.as_ref())
+        {
+            unit.shape = shape;
+        } else {
+            *slot = None;
+        }
+    }
+
     /// Converts the container of the unit's bytes, without validating them again.
     ///
     /// `convert` must preserve the bytes. Otherwise the accessors return wrong values, or panic if bytes are missing.

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
-use mqsilo::{Message, Options, PhysicalOffset, Retention, Store, StoredMessage, WhenFull};
+use mqsilo::{Message, Options, PhysicalOffset, Retention, Store, WhenFull};
 use mqsilo_benches::{Draft, Figures, Request, Subject, TAG, TOPIC, Transfer, Work, Workload, rate};
 use mqsilo_workqueue::WorkQueue;
 
@@ -101,11 +101,19 @@ impl Subject for Mqsilo {
     }
 
     fn read(&self, queue: u32) -> Result<u64> {
-        body_bytes(self.store.read_queue(TOPIC, queue))
+        let (mut reader, mut body_bytes) = (self.store.read_queue(TOPIC, queue), 0);
+        while let Some(message) = reader.next_ref() {
+            body_bytes += message?.body().len() as u64;
+        }
+        Ok(body_bytes)
     }
 
     fn scan(&self) -> Result<u64> {
-        body_bytes(self.store.scan(None))
+        let (mut scan, mut body_bytes) = (self.store.scan(None), 0);
+        while let Some(message) = scan.next_ref() {
+            body_bytes += message?.body().len() as u64;
+        }
+        Ok(body_bytes)
     }
 
     fn find(&self, key: &str) -> Result<bool> {
@@ -152,12 +160,4 @@ fn trickle(store: &Store, request: &Request) -> Result<Figures> {
         }
     }
     Ok(rate(request.messages, started))
-}
-
-fn body_bytes(messages: impl Iterator<Item = mqsilo::Result<StoredMessage>>) -> Result<u64> {
-    let mut sum = 0;
-    for message in messages {
-        sum += message?.body().len() as u64;
-    }
-    Ok(sum)
 }

@@ -26,3 +26,14 @@ fn a_range_outside_the_bytes_gives_no_part() {
         assert!(part.slice(start..end).is_none());
     }
 }
+
+#[test]
+fn bytes_are_moved_only_within_their_own_buffer() {
+    let whole = Bytes::from(b"hello".to_vec());
+    let (weak, mut part, mut other) = (whole.downgrade(), whole.into_slice(0..1).unwrap(), Bytes::from(b"x".to_vec()));
+    assert!(weak.reslice(&mut part, 1, 2) && *part == *b"el");
+    assert!(weak.reslice(&mut part, 3, usize::MAX) && *part == *b"lo");
+    assert!(!weak.reslice(&mut part, 6, 0) && *part == *b"lo");
+    drop(part);
+    assert!(!weak.reslice(&mut other, 0, 1) && *other == *b"x");
+}

@@ -17,6 +17,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use commitlog::Cursor;
+use consumequeue::Entry;
 
 use self::changed_queues::ChangedQueues;
 use self::earliest::Earliest;
@@ -39,9 +40,9 @@ const MAX_BATCH: usize = 2048;
 /// later.
 ///
 /// `None` means that the reader has caught up. Call `next` again later, or wait with
-/// [`next_timeout`](Self::next_timeout) or [`next_async`](Self::next_async). After a [`Damaged`](crate::ErrorKind::Damaged) or
-/// [`Expired`](crate::ErrorKind::Expired) error, the reader continues after the lost messages. After any other error, the next
-/// call retries the same read.
+/// [`next_timeout`](Self::next_timeout) or [`next_async`](Self::next_async). After a
+/// [`Damaged`](crate::ErrorKind::Damaged) or [`Expired`](crate::ErrorKind::Expired) error, the reader continues after
+/// the lost messages. After any other error, the next call retries the same read.
 #[derive(Debug)]
 #[must_use = "a reader does nothing until it is asked for a message"]
 pub struct Reader {
@@ -104,6 +105,8 @@ pub struct Reader {
     uncommitted_at_deletion: Option<u32>,
     /// True if the tag or property filter has skipped a message that the group may still count as unread.
     has_passed_over: bool,
+    /// The message that [`next_ref`](Self::next_ref) lent out last.
+    lent: Option<StoredMessage>,
 }
 
 impl Reader {
@@ -149,6 +152,7 @@ impl Reader {
             commits_skipped: true,
             uncommitted_at_deletion: None,
             has_passed_over: false,
+            lent: None,
             view,
         }
     }
@@ -202,6 +206,20 @@ impl Reader {
         &self.topic
     }
 
+    /// Like [`next`](Iterator::next), but lends the message until the reader is used again, which is faster. Clone the
+    /// message to keep it. Until the next read, the reader holds the message's segment as an owned message would.
+    #[inline]
+    pub fn next_ref(&mut self) -> Option<Result<&StoredMessage>> {
+        if let Some((index, entry)) = self.next_entry_if_simple()
+            && self.cursor.intact_unit_over(entry.physical_offset().get(), &mut self.lent).is_some()
+            && self.lent.as_ref().is_some_and(|message| self.is_simple(index, message))
+        {
+            self.queues[index].pass_yielded(entry);
+            return self.lent.as_ref().map(Ok);
+        }
+        Some(self.next_in_general()?.map(|message| &*self.lent.insert(message)))
+    }
+
     /// Returns the next message, waiting for up to `timeout` if there is none yet. If no message is left and the store
     /// is closed, returns a [`Closed`](crate::ErrorKind::Closed) error.
     pub fn next_timeout(&mut self, timeout: Duration) -> Option<Result<StoredMessage>> {
@@ -212,8 +230,8 @@ impl Reader {
     /// While there is a backlog, the future is always ready, so it does not yield to other tasks.
     ///
     /// # Errors
-    /// Returns the same errors as the iterator, or [`Closed`](crate::ErrorKind::Closed) if no message is left and the store is
-    /// closed.
+    /// Returns the same errors as the iterator, or [`Closed`](crate::ErrorKind::Closed) if no message is left and
+    /// the store is closed.
     pub async fn next_async(&mut self) -> Result<StoredMessage> {
         if let Some(message) = self.next() {
             return message;
@@ -259,10 +277,10 @@ impl Reader {
         is_held_up.then(|| self.handle.syncer.missed_since(&mut self.missed_syncs)).flatten()
     }
 
-    /// Takes the next message if that needs no I/O and no decision: the entries are buffered, and the message is intact
-    /// and wanted. `None` means that [`try_next`](Self::try_next) must continue from here.
+    /// Returns the next entry and the index of its queue, if finding it needs no I/O because the entries are buffered.
+    /// `None` means that [`try_next`](Self::try_next) must continue from here.
     #[inline(always)]
-    fn next_if_simple(&mut self) -> Option<StoredMessage> {
+    fn next_entry_if_simple(&mut self) -> Option<(usize, Entry)> {
         // A filter by property may reject most messages, each of which `try_next` would then read a second time.
         if !self.properties.is_empty() || self.has_store_changed() {
             return None;
@@ -271,8 +289,17 @@ impl Reader {
         let next_entry = |place: &QueueCursor| place.fetched().filter(|entry| entry.physical_offset() < end);
         // After a message has been taken, only its own queue's next entry is unknown.
         let [index] = &mut self.unknown[..] else { return None };
-        let (index, entry) = loop {
-            let mut entry = next_entry(&self.queues[*index])?;
+        loop {
+            let place = &mut self.queues[*index];
+            let mut entry = next_entry(place)?;
+            // Skip other tags before the merge, which costs more than skipping does.
+            while !self.tags.may_match(entry.tag_code()) {
+                place.prefetch(&self.cursor, &self.tags);
+                place.pass(entry);
+                self.moves.note(*index);
+                self.has_passed_over = true;
+                entry = next_entry(place)?;
+            }
             if self.queues.len() > 1 {
                 self.earliest.set(*index, Some(entry.physical_offset()));
                 *index = self.earliest.queue()?;
@@ -280,19 +307,18 @@ impl Reader {
                 entry = next_entry(&self.queues[*index])?;
             }
             if self.tags.may_match(entry.tag_code()) {
-                break (*index, entry);
+                self.queues[*index].prefetch(&self.cursor, &self.tags);
+                return Some((*index, entry));
             }
-            self.queues[*index].pass(entry);
-            self.has_passed_over = true;
-        };
-        let message = self.queues[index].read_if_intact(entry, &self.cursor, &self.topic)?;
-        if self.is_filtered && (message.store_timestamp() > self.until || !self.wants(&message)) {
-            return None;
         }
-        let place = &mut self.queues[index];
-        place.pass(entry);
-        place.note_yield();
-        Some(message)
+    }
+
+    /// Returns true if `message`, which was read for the next entry of the queue with this index, can be yielded as it
+    /// is. Otherwise [`try_next`](Self::try_next) must decide what to do with the entry.
+    #[inline(always)]
+    fn is_simple(&self, index: usize, message: &StoredMessage) -> bool {
+        self.queues[index].is_next(message, &self.topic)
+            && (!self.is_filtered || (message.store_timestamp() <= self.until && self.wants(message)))
     }
 
     /// Returns true if, since the last call of `catch_up_with_store`, any topic has been deleted or `self.view` has
@@ -305,6 +331,7 @@ impl Reader {
 
     #[inline(never)]
     fn next_in_general(&mut self) -> Option<Result<StoredMessage>> {
+        self.lent = None;
         match self.try_next() {
             // Another process has changed the files. The thread that follows that process is about to reopen the files
             // and will then wake waiting readers, so this is not an error for the caller.
@@ -347,6 +374,7 @@ impl Reader {
             self.moves.note(index);
             let place = &mut self.queues[index];
             let Some(entry) = place.peek(view, &mut self.cursor, &self.topic, batch)? else { continue };
+            place.prefetch(&self.cursor, &self.tags);
             if !self.tags.may_match(entry.tag_code()) {
                 place.pass(entry);
                 self.has_passed_over = true;
@@ -467,10 +495,14 @@ impl Iterator for Reader {
 
     #[inline]
     fn next(&mut self) -> Option<Self::Item> {
-        match self.next_if_simple() {
-            Some(message) => Some(Ok(message)),
-            None => self.next_in_general(),
+        if let Some((index, entry)) = self.next_entry_if_simple()
+            && let Some(message) = self.cursor.intact_unit(entry.physical_offset().get())
+            && self.is_simple(index, &message)
+        {
+            self.queues[index].pass_yielded(entry);
+            return Some(Ok(message));
         }
+        self.next_in_general()
     }
 }
 

@@ -1,10 +1,12 @@
 //! Tracks a reader's position in one queue, and reads the messages at that position.
 
+use std::hint::select_unpredictable;
 use std::sync::Arc;
 
 use commitlog::Cursor;
 use consumequeue::{Entry, Queue};
 
+use super::tag_filter::TagFilter;
 use crate::catalog::entries::{EntryBuffer, Originals, is_placeholder_entry, search};
 use crate::catalog::view::View;
 use crate::{Error, ErrorKind, PhysicalOffset, QueueOffset, Result, StoredMessage, Timestamp};
@@ -199,6 +201,13 @@ impl QueueCursor {
         self.next += 1;
     }
 
+    /// Moves past `entry`, whose message matches the reader's filter.
+    #[inline]
+    pub(super) fn pass_yielded(&mut self, entry: Entry) {
+        self.pass(entry);
+        self.note_yield();
+    }
+
     fn jump(&mut self, to: QueueOffset) {
         self.next = to.get();
 
@@ -216,7 +225,6 @@ impl QueueCursor {
         cursor: &mut Cursor,
         topic: &str,
     ) -> Result<Option<StoredMessage>> {
-        self.prefetch(cursor);
         match cursor.read(entry.physical_offset()) {
             Ok(unit) if self.is_next(&unit, topic) => {
                 self.pass(entry);
@@ -226,29 +234,26 @@ impl QueueCursor {
         }
     }
 
-    /// Returns the message of `entry`, which [`fetched`](Self::fetched) has returned, without advancing. Returns `None`
-    /// unless the message is intact, and is in the part of the log that `cursor` has mapped.
-    #[inline(always)]
-    pub(super) fn read_if_intact(&self, entry: Entry, cursor: &Cursor, topic: &str) -> Option<StoredMessage> {
-        self.prefetch(cursor);
-        cursor.intact_unit(entry.physical_offset().get()).filter(|unit| self.is_next(unit, topic))
-    }
-
     /// Returns the next entry if it is already buffered, points at a message, and no search by time is pending.
     #[inline(always)]
     pub(super) fn fetched(&self) -> Option<Entry> {
         self.entries.peek(self.next).filter(|entry| entry.is_message() && self.seeks.is_none())
     }
 
+    /// Prefetches the unit of a later entry into the CPU cache, unless its tag is not among `tags`.
     #[inline(always)]
-    fn prefetch(&self, cursor: &Cursor) {
+    pub(super) fn prefetch(&self, cursor: &Cursor, tags: &TagFilter) {
         if let Some(ahead) = self.entries.peek(self.next + PREFETCH_ENTRIES) {
-            cursor.prefetch(ahead.physical_offset(), ahead.size() as usize);
+            // Tags come in no predictable order, so choose a harmless offset instead of branching.
+            let is_wanted = tags.may_match(ahead.tag_code());
+            let offset = select_unpredictable(is_wanted, ahead.physical_offset(), self.passed.unwrap_or_default());
+            cursor.prefetch(offset, ahead.size() as usize);
         }
     }
 
+    /// Returns true if `unit` says that it is the queue's next message.
     #[inline(always)]
-    fn is_next(&self, unit: &StoredMessage, topic: &str) -> bool {
+    pub(super) fn is_next(&self, unit: &StoredMessage, topic: &str) -> bool {
         unit.queue_offset().get() == self.next && unit.queue_id() == self.id && unit.has_topic(topic)
     }
 

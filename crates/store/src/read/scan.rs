@@ -26,6 +26,8 @@ pub struct Scan {
     /// The physical offset up to which `next` may return units without checking the log's directory again. Before this
     /// offset, the log is known to exist and not to have been replaced by another store's log.
     fast_path_end: u64,
+    /// The message that [`next_ref`](Self::next_ref) lent out last.
+    lent: Option<StoredMessage>,
 }
 
 /// Returns the message at `offset`. Returns `None` if no unit starts there, or the unit has expired, belongs to a
@@ -36,9 +38,7 @@ pub(crate) fn get(view: &View, offset: PhysicalOffset) -> Result<Option<StoredMe
     let read = cursor.read(offset).map_err(Error::from);
     view.same_log().check()?;
     match read {
-        Ok(message) => {
-            Ok(Some(message).filter(|message| !view.catalog.is_deleted(message) && !is_bookkeeping(message)))
-        }
+        Ok(message) => Ok(Some(message).filter(|message| is_shown(message, &view.catalog))),
         Err(error) if error.kind() == ErrorKind::Expired => Ok(None),
         Err(error) if error.kind() == ErrorKind::Damaged => {
             let head = cursor.bytes(offset, CLAIM_LEN)?;
@@ -50,9 +50,14 @@ pub(crate) fn get(view: &View, offset: PhysicalOffset) -> Result<Option<StoredMe
     }
 }
 
+#[inline(always)]
+fn is_shown(unit: &StoredMessage, catalog: &Catalog) -> bool {
+    !catalog.is_deleted(unit) && !is_bookkeeping(unit)
+}
+
 impl Scan {
     pub(crate) fn new(units: commitlog::Scan, catalog: Arc<Catalog>, same_log: SameLog) -> Self {
-        Self { units, catalog, same_log, is_replaced: false, fast_path_end: 0 }
+        Self { units, catalog, same_log, is_replaced: false, fast_path_end: 0, lent: None }
     }
 
     /// Returns the physical offset at which the scan continues.
@@ -60,13 +65,19 @@ impl Scan {
         self.units.next_offset()
     }
 
-    #[inline(always)]
-    fn is_shown(&self, unit: &StoredMessage) -> bool {
-        !self.catalog.is_deleted(unit) && !is_bookkeeping(unit)
+    /// Like [`next`](Iterator::next), but lends the message, as [`Reader::next_ref`](crate::Reader::next_ref) does.
+    #[inline]
+    pub fn next_ref(&mut self) -> Option<Result<&StoredMessage>> {
+        let unit = self.units.intact_unit_over(self.fast_path_end, &mut self.lent);
+        if unit.is_some_and(|unit| is_shown(unit, &self.catalog)) {
+            return self.lent.as_ref().map(Ok);
+        }
+        Some(self.next_in_general()?.map(|message| &*self.lent.insert(message)))
     }
 
     #[inline(never)]
     fn next_in_general(&mut self) -> Option<Result<StoredMessage>> {
+        self.lent = None;
         while !self.is_replaced {
             let read = self.units.next()?;
             let is_same = match &read {
@@ -77,7 +88,7 @@ impl Scan {
             self.fast_path_end =
                 if self.is_replaced { 0 } else { self.same_log.checked_end().min(self.units.log_end()).get() };
             match is_same.and(read.map_err(Error::from)) {
-                Ok(unit) if !self.is_shown(&unit) => {}
+                Ok(unit) if !is_shown(&unit, &self.catalog) => {}
                 other => return Some(other),
             }
         }
@@ -91,7 +102,7 @@ impl Iterator for Scan {
     #[inline]
     fn next(&mut self) -> Option<Self::Item> {
         match self.units.intact_unit(self.fast_path_end) {
-            Some(unit) if self.is_shown(&unit) => Some(Ok(unit)),
+            Some(unit) if is_shown(&unit, &self.catalog) => Some(Ok(unit)),
             _ => self.next_in_general(),
         }
     }

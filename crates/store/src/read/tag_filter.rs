@@ -25,7 +25,9 @@ impl TagFilter {
     /// message's due time, so the result is true and the caller must check the message's own tag.
     #[inline]
     pub(crate) fn may_match(&self, code: i64) -> bool {
-        self.tags.is_empty() || i32::try_from(code).is_err() || self.tags.iter().any(|(wanted, _)| *wanted == code)
+        // Stopping at the first match would be a branch that the processor cannot predict.
+        let is_listed = || self.tags.iter().fold(false, |is_listed, (wanted, _)| is_listed | (*wanted == code));
+        self.tags.is_empty() || i32::try_from(code).is_err() || is_listed()
     }
 }
 

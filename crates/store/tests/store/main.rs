@@ -30,6 +30,7 @@ mod golden;
 mod groups;
 mod index_damage;
 mod latch;
+mod lending;
 mod lookup;
 mod lost_positions;
 mod lowered_limits;
