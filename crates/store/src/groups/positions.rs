@@ -18,8 +18,8 @@ use crate::sync::IgnorePoison;
 use crate::{Error, PhysicalOffset, QueueOffset, Result};
 
 /// How many saves rewrite a small `consumerOffset.json` before further saves append to the journal instead. The count
-/// restarts at each [`Positions::save_for_broker`]. A broker cannot read the journal, so this keeps the broker's file
-/// up to date for programs that seldom commit.
+/// restarts when [`Positions::save_for_broker`] finds the journal empty. A broker cannot read the journal, so this
+/// keeps the broker's file up to date for programs that seldom commit.
 const SMALL_FILE_REWRITES: u32 = 8;
 
 /// The positions of all groups: the table in memory, and the state of its files on disk.
@@ -46,7 +46,7 @@ struct Saved {
     /// True if `consumerOffset.json` was damaged when it was loaded, or had positions past the ends of their queues.
     /// Saving would lose that data, so the file is first copied to `mqsilo/saved`.
     must_keep_old_file: bool,
-    /// How often `consumerOffset.json` has been rewritten since a merge was last asked for.
+    /// How often `consumerOffset.json` has been rewritten since a merge last found the journal empty.
     rewrites: u32,
 }
 
@@ -133,16 +133,25 @@ impl Positions {
         self.save_up_to(wanted, true)
     }
 
+    /// Like [`save_for_broker`](Self::save_for_broker) if `consumerOffset.json` is small, so that rewriting it is
+    /// cheap, and otherwise like [`save`](Self::save).
+    pub(crate) fn save_periodically(&self) -> Result<()> {
+        let saved = self.saved.lock().ignore_poison();
+        let is_small = saved.as_ref().and_then(|it| it.journal.as_ref()).is_some_and(Journal::is_for_small_file);
+        drop(saved);
+        if is_small { self.save_for_broker() } else { self.save() }
+    }
+
     /// Saves the in-memory positions, unless the table's change counter was already at least `wanted` at the last save.
     /// If possible, only the changes are appended to the journal file. Otherwise, or if `is_for_broker` is set, all of
     /// `consumerOffset.json` is rewritten.
     fn save_up_to(&self, wanted: u64, is_for_broker: bool) -> Result<()> {
         let mut saved = self.saved.lock().ignore_poison();
         let saved = saved.as_mut().ok_or_else(|| Error::closed(&self.paths.positions()))?;
-        if is_for_broker {
+        let has_lines = saved.journal.as_ref().is_some_and(|journal| !journal.is_empty());
+        if is_for_broker && !has_lines {
             saved.rewrites = 0;
         }
-        let has_lines = saved.journal.as_ref().is_some_and(|journal| !journal.is_empty());
         if saved.version >= wanted && !(is_for_broker && has_lines) {
             return Ok(());
         }

@@ -287,17 +287,19 @@ pub(crate) struct Journal {
     file_bytes: u64,
     /// The size of the journal's lines so far, without the zeros after them.
     bytes: u64,
+    /// The journal's file, which stays open from the second line on.
+    file: Option<DataFile>,
 }
 
 impl Journal {
     /// Returns an empty journal of position changes. `text` is what has just been written to `consumerOffset.json`.
     pub(crate) fn after(text: &str) -> Self {
-        Self { file_bytes: text.len() as u64, bytes: 0 }
+        Self { file_bytes: text.len() as u64, bytes: 0, file: None }
     }
 
     /// Durably appends the position changes in `steps` to the journal. Returns `None` and appends nothing if the caller
     /// should rewrite `consumerOffset.json` instead, because the journal would outgrow both that file and 8 KiB.
-    pub(super) fn add(self, steps: &Steps, paths: &Paths) -> Result<Option<Self>> {
+    pub(super) fn add(mut self, steps: &Steps, paths: &Paths) -> Result<Option<Self>> {
         let mut line = json::encode_line(&steps.to_stored())?.into_bytes();
         let bytes = self.bytes + line.len() as u64;
         if bytes > self.file_bytes.max(JOURNAL_GROWTH_BYTES) {
@@ -309,7 +311,8 @@ impl Journal {
         if self.bytes == 0 {
             fs::replace(&paths.position_journal(), &paths.staging(), &line)?;
         } else {
-            let file = DataFile::open_writable(&paths.position_journal())?;
+            let file = self.file.take().map_or_else(|| DataFile::open_writable(&paths.position_journal()), Ok)?;
+            let file = self.file.insert(file);
             file.write_at(&line, self.bytes)?;
             file.sync()?;
         }

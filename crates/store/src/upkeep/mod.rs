@@ -2,18 +2,20 @@
 //! topic, and closing.
 
 pub(crate) mod checkpoint;
+mod drops;
 pub(crate) mod prune;
 pub(crate) mod threads;
 
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::{Duration, Instant};
 
 use commitlog::{CommitLog, Cut};
 use consumequeue::Queue;
 use segment::fs;
 
 use self::checkpoint::{Checkpointer, WritableParts};
+use self::drops::Drops;
+pub(crate) use self::drops::Recording;
 use self::prune::{Hold, NewestTimes};
 use crate::catalog::dispatch;
 use crate::catalog::view::View;
@@ -27,18 +29,6 @@ use crate::{Error, PhysicalOffset, Pruned, Recovery, Result, Retention, sync};
 /// more, before appends wait for retention. Removing a file also takes disk time, so without this bound a writer that
 /// saturates the disk would leave retention further and further behind.
 const SLACK_PARTS: u64 = 4;
-
-/// Drops of segments that follow one another within this time may share a checkpoint.
-const RAPID_DROPS_WITHIN: Duration = Duration::from_millis(250);
-
-/// When a checkpoint must record that segments have been dropped. Recovery copes without that record, as it must after a
-/// crash during the drop.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Recording {
-    AtOnce,
-    /// Rapid drops may be left to the upkeep thread's next tick. A checkpoint for each would halve the rate of appends.
-    ByNextTick,
-}
 
 /// Lets one thread at a time checkpoint, prune or delete a topic.
 #[derive(Debug)]
@@ -63,11 +53,7 @@ pub(crate) struct Upkeep {
     /// has no more segments to drop.
     is_half_pruned: bool,
     newest_in: NewestTimes,
-    /// True if the upkeep thread runs, and calls [`record_drops`](Self::record_drops) on each tick.
-    has_ticks: bool,
-    last_drop: Option<Instant>,
-    /// True from a drop of segments until `record_drops` has taken a checkpoint.
-    has_unrecorded_drops: bool,
+    drops: Drops,
 }
 
 impl UpkeepLock {
@@ -89,9 +75,7 @@ impl UpkeepLock {
             cut: None,
             is_half_pruned: false,
             newest_in: NewestTimes::default(),
-            has_ticks: false,
-            last_drop: None,
-            has_unrecorded_drops: false,
+            drops: Drops::default(),
         };
         upkeep.update_growth_limit(log.end())?;
         Ok(Self { upkeep: Mutex::new(upkeep), log })
@@ -324,12 +308,10 @@ impl Upkeep {
         }
         view.index.remove_expired(start)?;
 
-        self.has_unrecorded_drops = true;
-        let is_rapid = self.last_drop.is_some_and(|time| time.elapsed() < RAPID_DROPS_WITHIN);
-        if !(recording == Recording::ByNextTick && is_rapid && self.has_ticks && is_recorded) {
+        if !(self.drops.note_removal(recording) && is_recorded) {
             self.record_drops()?;
         }
-        self.last_drop = Some(Instant::now());
+        self.drops.note_finished();
         self.is_half_pruned = false;
         tracing::info!(files = pruned.files.len(), bytes = pruned.bytes, log_start = %start, "dropped old files");
         Ok(pruned)
@@ -338,11 +320,11 @@ impl Upkeep {
     /// Takes a checkpoint if segments have been deleted since this function last took one. If the disk is full, it
     /// returns `Ok` without a checkpoint. After a full disk or an error, the next call tries again.
     fn record_drops(&mut self) -> Result<()> {
-        if self.has_unrecorded_drops
+        if self.drops.is_unrecorded()
             && unless_disk_full(self.apply_pending_cleanup().and_then(|()| self.checkpointer.checkpoint()))?.is_some()
         {
             self.parts.view.catalog.forget_deletions(self.parts.view.log.start());
-            self.has_unrecorded_drops = false;
+            self.drops.note_recorded();
         }
         Ok(())
     }

@@ -124,7 +124,7 @@ impl Threads {
     ) -> Result<()> {
         let log = self.current.view().log.clone();
         let index = self.current.view().index.clone();
-        upkeep.lock()?.has_ticks = true;
+        upkeep.lock()?.drops.allow_deferring();
         self.spawn("upkeep", move |stopped| {
             segment::never_preempt();
             let mut checkpointed = Instant::now();
@@ -147,7 +147,7 @@ impl Threads {
                 }
                 if is_tick {
                     ticked = Instant::now();
-                    report("saving the groups' positions", positions.save());
+                    report("saving the groups' positions", positions.save_periodically());
                     let now = Instant::now();
                     if now >= save_for_broker_at {
                         report("saving the groups' positions", positions.save_for_broker());
@@ -167,19 +167,21 @@ impl Threads {
                     continue;
                 }
                 on_tick(&mut upkeep);
-                // The checkpoint that records a drop of segments makes a second one unnecessary.
-                let is_retry_due = upkeep.has_unrecorded_drops && checkpointed.elapsed() >= CHECKPOINT_INTERVAL;
-                if upkeep.last_drop.is_some_and(|time| time > checkpointed) || is_retry_due {
-                    report("a checkpoint", upkeep.record_drops());
-                    checkpointed = Instant::now();
-                    continue;
-                }
-                let lag = upkeep.checkpoint_lag();
+                let (lag, waited) = (upkeep.checkpoint_lag(), checkpointed.elapsed());
                 let lags_far = lag >= CHECKPOINT_BYTES.min(2 * log.segment_bytes());
-                let wait = if lags_far { rest } else { rest.max(CHECKPOINT_INTERVAL) };
-                if options.sync_interval.is_some() && lag > 0 && checkpointed.elapsed() >= wait {
+                let is_overdue = waited >= CHECKPOINT_INTERVAL;
+                // The checkpoint that records a drop of segments makes a second one unnecessary.
+                let checkpoint =
+                    if upkeep.drops.has_finished_since(checkpointed) || (upkeep.drops.is_unrecorded() && is_overdue) {
+                        Upkeep::record_drops
+                    } else if options.sync_interval.is_some() && lag > 0 && (lags_far || is_overdue) {
+                        Upkeep::checkpoint
+                    } else {
+                        continue;
+                    };
+                if waited >= rest {
                     let started = Instant::now();
-                    report("a checkpoint", upkeep.checkpoint());
+                    report("a checkpoint", checkpoint(&mut upkeep));
                     checkpointed = Instant::now();
                     rest = started.elapsed() * CHECKPOINT_REST;
                 }

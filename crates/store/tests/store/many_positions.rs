@@ -112,6 +112,26 @@ fn the_journal_of_a_file_below_8_kib_never_outgrows_8_kib() {
 }
 
 #[test]
+fn the_journal_of_a_larger_file_grows_to_that_files_size_and_no_further() {
+    let scratch = Scratch::new();
+    let store = with_journal(&scratch);
+    orders::append(&store, 200..400);
+    (0..50)
+        .for_each(|group| store.group(&format!("{group:0>250}")).unwrap().commit_offset(TOPIC, 0, 1.into()).unwrap());
+    store.close().unwrap();
+    let store = open(&scratch);
+    let mut longest = 0;
+    for round in 3..400 {
+        commit(&store, 0, round);
+        commit(&store, GROUPS, round);
+        let lines = fs::read_to_string(journal(&scratch)).unwrap_or_default().trim_end_matches('\0').len() as u64;
+        assert!(lines <= files::size(&brokers_file(&scratch)));
+        longest = longest.max(lines);
+    }
+    assert!(longest > 12 << 10, "{longest}");
+}
+
+#[test]
 #[cfg(feature = "check")]
 fn a_position_that_a_broker_has_moved_since_stays_and_the_other_commits_are_kept() {
     let scratch = Scratch::new();
