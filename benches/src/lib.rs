@@ -16,4 +16,6 @@ pub use appends::percentiles;
 pub use request::{Figures, Request, Work, rate};
 pub use runner::run;
 pub use subject::Subject;
-pub use workload::{Draft, Keys, QUEUES, TAG, TOPIC, Transfer, UNIT_OVERHEAD, VARIED_KEY_BYTES, Workload};
+pub use workload::{
+    Draft, Keys, QUEUES, TAG, TOPIC, Transfer, UNIT_OVERHEAD, VARIED_KEY_BYTES, Workload, varied_unit_bytes,
+};

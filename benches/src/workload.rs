@@ -11,6 +11,11 @@ pub const UNIT_OVERHEAD: usize = 133;
 /// The length of a key in the varied workload, whose keys, topics, queues and tags are random.
 pub const VARIED_KEY_BYTES: usize = 23;
 
+/// Returns the size of a stored message of the varied workload.
+pub fn varied_unit_bytes(body_bytes: usize) -> usize {
+    UNIT_OVERHEAD + VARIED_KEY_BYTES + body_bytes
+}
+
 const KEY_PREFIX: &str = "order-";
 
 /// A reusable buffer that formats message keys without allocating.

@@ -37,6 +37,7 @@ pub struct Rig {
     cli: OnceCell<PathBuf>,
     bare_loop: OnceCell<PathBuf>,
     ring: OnceCell<PathBuf>,
+    limits: OnceCell<PathBuf>,
     peers: OnceCell<PathBuf>,
     rocketmq_4: OnceCell<Driver>,
     rocketmq_5: OnceCell<Driver>,
@@ -59,6 +60,7 @@ impl Rig {
             cli: OnceCell::new(),
             bare_loop: OnceCell::new(),
             ring: OnceCell::new(),
+            limits: OnceCell::new(),
             peers: OnceCell::new(),
             rocketmq_4: OnceCell::new(),
             rocketmq_5: OnceCell::new(),
@@ -160,6 +162,14 @@ impl Rig {
         let program = once(&self.ring, || build_outside("ring", &["--no-default-features"]))?;
         let sizes = [record_bytes.to_string(), timed_bytes.to_string()];
         let (_, output) = process::watch(Command::new(program).arg(self.path("ring")).args(sizes))?;
+        Ok(serde_json::from_slice(&output)?)
+    }
+
+    /// Runs one of the small programs that show a limit without mqsilo.
+    pub fn run_limits(&self, experiment: &str, size: u64, operations: u64) -> Result<Figures> {
+        let program = once(&self.limits, || build_outside("limits", &["--no-default-features"]))?;
+        let arguments = [experiment.to_owned(), size.to_string(), operations.to_string()];
+        let (_, output) = process::watch(Command::new(program).arg(self.path("limits")).args(arguments))?;
         Ok(serde_json::from_slice(&output)?)
     }
 

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, anyhow, ensure};
 use fastrand::Rng;
 use mqsilo::{Group, Message, Reader, Store};
-use mqsilo_benches::{Figures, Request, UNIT_OVERHEAD, VARIED_KEY_BYTES, Work, percentiles, rate};
+use mqsilo_benches::{Figures, Request, VARIED_KEY_BYTES, Work, percentiles, rate, varied_unit_bytes};
 
 const TAGS: [&str; 2] = ["paid", "sent"];
 /// How much is appended to a store with a size limit before the timing starts, as a multiple of that limit.
@@ -90,7 +90,7 @@ pub fn append(store: &Store, request: &Request) -> Result<Figures> {
     let log_end = || store.log_range().end.get();
     let mut source = Source::new(request, log_end());
     if let Some(limit) = request.limit_bytes.filter(|_| request.work == Work::VariedSteady) {
-        let unit_bytes = (UNIT_OVERHEAD + VARIED_KEY_BYTES + request.body_bytes) as u64;
+        let unit_bytes = varied_unit_bytes(request.body_bytes) as u64;
         source.append(store, UNTIMED_TURNOVERS * limit / unit_bytes, request)?;
     }
     let (first, started) = (log_end(), Instant::now());

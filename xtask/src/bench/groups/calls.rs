@@ -2,7 +2,7 @@
 //! state against what the disk can take.
 
 use anyhow::Result;
-use mqsilo_benches::{QUEUES, Request, UNIT_OVERHEAD, VARIED_KEY_BYTES, Work};
+use mqsilo_benches::{QUEUES, Request, Work, varied_unit_bytes};
 
 use super::common::{BODIES, FEW, SMALL};
 use crate::bench::contender::Contender::Mqsilo;
@@ -25,7 +25,7 @@ pub fn against_the_disk(rig: &Rig) -> Result<Vec<Row>> {
 
     let mut rows = Vec::new();
     for body in BODIES {
-        let unit_bytes = UNIT_OVERHEAD + VARIED_KEY_BYTES + body.bytes;
+        let unit_bytes = varied_unit_bytes(body.bytes);
         let samples = rig.interleave(&[&[None][..], &LIMITS.map(Some)].concat(), |limit| {
             let figures = match limit {
                 None => rig.run_ring(unit_bytes, rig.scaled(TIMED_BYTES))?,

@@ -9,6 +9,7 @@ mod command;
 mod common;
 mod durable;
 mod growth;
+mod limits;
 mod read;
 mod send;
 
@@ -20,13 +21,14 @@ use super::row::Row;
 type Measure = fn(&Rig) -> Result<Vec<Row>>;
 
 /// Each group's name and the function that measures it, in the order of the results file.
-pub const GROUPS: [(&str, Measure); 24] = [
+pub const GROUPS: [(&str, Measure); 25] = [
     ("append", append::writers),
     ("peers", append::new_store),
     ("steady", append::steady_state),
     ("disk", calls::against_the_disk),
     ("append-calls", calls::appends),
     ("read-calls", calls::consumers),
+    ("limits", limits::measure),
     ("latency", append::latency),
     ("spread", append::many_queues),
     ("durable", durable::appends),
