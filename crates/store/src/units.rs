@@ -31,6 +31,11 @@ const POSITIONS_FLAG: i32 = i32::from_be_bytes(*b"MQSP");
 /// This constant is public only for the other crates of this workspace.
 pub const JOBS_PREFIX: &str = "%JOBS%";
 
+/// Returns true if a work queue writes to this topic: it holds the queue's records or its dead letters.
+pub(crate) fn is_job_topic(topic: &str) -> bool {
+    topic.starts_with(JOBS_PREFIX) || topic.starts_with("%DLQ%")
+}
+
 /// Returns the queue entry for a unit of `size` bytes. The entry's log offset comes from `placement`. Its tag code is
 /// the hash of the tag in `route` or, for a delayed message, the due time computed from the store timestamp in
 /// `placement`.

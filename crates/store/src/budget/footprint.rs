@@ -11,6 +11,7 @@ use smallvec::SmallVec;
 use crate::Result;
 use crate::dir::state_file::Sizes;
 use crate::dir::{Paths, SAVED_REPAIR_PREFIX, sync_dirs};
+use crate::units::is_job_topic;
 use crate::write::appending::{Appending, NewUnit};
 
 const BLOCK_BYTES: u64 = 4096;
@@ -134,6 +135,12 @@ fn size_of_tree(dir: &Path, left_out: &[&Path], size_of: &dyn Fn(&DirEntry) -> u
     Ok(bytes)
 }
 
+/// Returns false for the queues in which a work queue keeps its notes and its dead letters. The limit on queues does not
+/// apply to those, because jobs that are already stored could otherwise never end.
+pub(super) fn counts_as_queue(topic: &str, queue_id: u32) -> bool {
+    queue_id > 2 || !is_job_topic(topic)
+}
+
 pub(crate) fn in_blocks(bytes: u64) -> u64 {
     bytes.next_multiple_of(BLOCK_BYTES)
 }
@@ -179,7 +186,8 @@ impl Room {
             let end = dispatcher.queue_end(topic, id).get();
             let beyond_last_file = (count as u64).saturating_sub(end.next_multiple_of(file_entries) - end);
             if beyond_last_file > 0 {
-                room.queues += u64::from(end == 0);
+                room.queues += u64::from(end == 0 && counts_as_queue(topic, id));
+                room.bytes += u64::from(end == 0) * Footprint::QUEUE;
                 room.bytes += beyond_last_file.div_ceil(file_entries) * footprint.queue_file;
             }
         };
@@ -192,7 +200,6 @@ impl Room {
             queues.sort_unstable();
             queues.chunk_by(PartialEq::eq).for_each(|entries| add_entries(entries[0], entries.len()));
         }
-        room.bytes += room.queues * Footprint::QUEUE;
         room
     }
 

@@ -9,7 +9,7 @@ use super::links::{ReaderLink, ReaderLinks};
 use super::stored::{Steps, StoredPositions};
 use crate::catalog::Catalog;
 use crate::change::{Bounds, Commit, Move, MoveRule, Write};
-use crate::{Error, PhysicalOffset, QueueOffset, Result};
+use crate::{Error, JOBS_PREFIX, PhysicalOffset, QueueOffset, Result};
 
 /// Whether an update may only advance a consumer group's positions, or may also move them back.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -212,10 +212,14 @@ impl PositionTable {
         }
     }
 
-    /// Removes all of a group's subscriptions, including those that a broker keeps for it as a broadcasting group.
+    /// Removes all of a group's subscriptions, including those that a broker keeps for it as a broadcasting group, and
+    /// those with which its work queue holds the messages of open jobs.
     pub(crate) fn remove_group(&mut self, group: &str) -> Result<()> {
         self.file()?;
-        self.remove(|it| it.group() == group || it.group().strip_suffix(BROADCAST_SUFFIX) == Some(group));
+        self.remove(|it| {
+            let name = it.group();
+            [Some(name), name.strip_suffix(BROADCAST_SUFFIX), name.strip_prefix(JOBS_PREFIX)].contains(&Some(group))
+        });
         Ok(())
     }
 

@@ -34,6 +34,7 @@ impl Options {
         let sizes = Self { segment_bytes, queue_file_entries, index_slots, index_entries, chosen, ..Self::new() };
         let member = Self { is_member: true, clock: self.clock.clone(), ..sizes }
             .max_body_bytes(max_body_bytes)
+            .dedup_window(self.dedup_window)
             .retention(self.retention.clone());
         self.budget.is_none().then(|| (member, self.retention.clone(), self.dedup_window))
     }

@@ -11,7 +11,7 @@ use crate::ages::Ages;
 use crate::catalog::view::View;
 use crate::change::{Receipts, Write, WriteKind};
 use crate::units::{end_of, is_position_record};
-use crate::{CLUSTER_TOPIC, Conflict, Error, ErrorKind, Find, Receipt, Result, StoredMessage, Timestamp};
+use crate::{CLUSTER_TOPIC, Conflict, Error, ErrorKind, Find, JOBS_PREFIX, Receipt, Result, StoredMessage, Timestamp};
 
 /// The first message with a dedup id, which a new message with the same id duplicates.
 enum Original {
@@ -93,7 +93,8 @@ impl Repeats {
 
     /// For a transaction whose dedup ids have all been stored before, pairs each message that has no id with its
     /// counterpart in the earlier transaction, by order, topic and queue. Fails with a conflict if the two
-    /// transactions' messages do not pair up.
+    /// transactions' messages do not pair up. The records that a work queue adds to a transaction need no counterpart,
+    /// so that the caller's messages count as a repeat whether or not a work queue commits them.
     fn match_messages_without_ids(&mut self, units: &[NewUnit<'_>], view: &View) -> Result<()> {
         let stored = self.originals.iter().filter_map(|original| match original {
             Some(Original::Stored(stored)) => Some(stored),
@@ -111,10 +112,11 @@ impl Repeats {
                 members.next_if(|member| member.physical_offset() == stored.physical_offset());
             } else {
                 let member = members.next_if(|it| it.has_topic(route.topic()) && it.queue_id() == route.queue_id());
+                let member = member.or_else(|| route.topic().starts_with(JOBS_PREFIX).then(|| newest.clone()));
                 *original = Some(Original::Stored(member.ok_or_else(differs)?));
             }
         }
-        members.next().map_or(Ok(()), |_| Err(differs()))
+        members.find(|member| !member.topic().starts_with(JOBS_PREFIX)).map_or(Ok(()), |_| Err(differs()))
     }
 
     /// Returns true if the write is a transaction whose dedup ids have all been stored before, so that none of its

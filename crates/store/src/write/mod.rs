@@ -7,6 +7,7 @@
 
 pub(crate) mod appending;
 mod dedup;
+mod limits;
 pub(crate) mod transaction;
 
 use std::ops::{Deref, DerefMut};
@@ -30,7 +31,7 @@ use crate::groups::positions::Positions;
 use crate::groups::table::PositionTable;
 use crate::sync::{IgnorePoison, Waiters, check_not_failed, fail_after_panic};
 use crate::syncer::Syncer;
-use crate::units::position_record;
+use crate::units::{is_job_topic, position_record};
 use crate::{Conflict, Error, ErrorKind, Find, Message, Options, QueueOffset, Result, StoredMessage, Timestamp};
 
 const MAX_NAPS: u32 = 16;
@@ -244,7 +245,7 @@ impl Writer {
     #[inline(always)]
     pub(crate) fn prepare<'m>(&self, write: &Write<'m>, number: usize) -> Result<Prepared<'m>> {
         let message = &write.messages[number];
-        let prepared = self.encoder.prepare(message);
+        let prepared = self.encoder.prepare(message).or_else(|cause| self.prepare_copy_of_job(message, cause));
         let is_member = Atomicity::of(write, false) != Atomicity::Single;
         let prepared = if is_member { prepared.and_then(Prepared::into_member) } else { prepared };
         let prepared = prepared.map_err(|cause| invalid_message(write, number, cause))?;
@@ -255,6 +256,20 @@ impl Writer {
             refusals.check(message.topic())?;
         }
         Ok(prepared)
+    }
+
+    /// Prepares a work queue's copy of a job without the limit on bodies, which may have been lowered since the job was
+    /// stored. For any other message, returns `cause`, the reason why it was refused.
+    #[cold]
+    fn prepare_copy_of_job<'m>(
+        &self,
+        message: &'m Message<'_>,
+        cause: EncodeError,
+    ) -> std::result::Result<Prepared<'m>, EncodeError> {
+        if !is_job_topic(message.topic()) {
+            return Err(cause);
+        }
+        self.encoder.clone().max_body_bytes(usize::MAX).prepare(message)
     }
 
     pub(crate) fn prepare_all<'m>(&self, write: &Write<'m>) -> Result<SmallVec<[NewUnit<'m>; 2]>> {
