@@ -190,16 +190,18 @@ impl Queue {
     /// Returns the offset at which the first file starts that has a message at or after `log_start`, or the last file.
     fn first_kept(&self, log_start: PhysicalOffset) -> Result<u64> {
         let last_file = self.files.first_of(self.buffer().written.saturating_sub(1));
-        let is_kept = |entry: Entry| entry.physical_offset() >= log_start;
-        let mut first = self.first_offset().get();
+        // An entry that points after the queue's last message is damaged, and must not keep its file forever.
+        let newest = self.last_physical_offset().filter(|&last| last >= log_start).unwrap_or(u64::MAX.into());
+        let is_kept = |entry: &Entry| (log_start..=newest).contains(&entry.physical_offset());
+        let (mut first, mut tail) = (self.first_offset().get(), Vec::new());
         while first < last_file {
             let end = QueueOffset::new(first + self.files.entries);
-            // A file's last entry usually settles the question.
-            let has_kept = match self.files.get(end.get() - 1)?.filter(Entry::is_message) {
-                Some(last) => is_kept(last),
-                None => self.search(first.into()..end, |entry| Ok::<_, Error>(Some(is_kept(entry))))? < end,
-            };
-            if has_kept {
+            // The file's last message settles the question. Look at many, because that one may be damaged.
+            tail.clear();
+            self.files.read(end.get() - SEARCH_BLOCK.min(self.files.entries), SEARCH_BLOCK, &mut tail)?;
+            tail.retain(Entry::is_message);
+            let search = || self.search(first.into()..end, |entry| Ok::<_, Error>(Some(is_kept(&entry))));
+            if tail.iter().any(is_kept) || (tail.len() < 2 && search()? < end) {
                 break;
             }
             first = end.get();

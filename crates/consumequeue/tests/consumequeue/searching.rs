@@ -45,6 +45,21 @@ fn a_search_finds_every_entry_across_blocks_files_and_the_buffer() {
 }
 
 #[test]
+fn one_damaged_entry_neither_expires_its_file_nor_keeps_it() {
+    for (damaged, offset) in (0..20).flat_map(|damaged| [(damaged, 0), (damaged, 1 << 60)]) {
+        let dir = tempfile::tempdir().unwrap();
+        let options = consumequeue::Options::new(dir.path().join("staging")).file_entries(10);
+        let queue = options.create(dir.path().join("queue")).unwrap();
+        let wrong = Entry::new(PhysicalOffset::new(offset), entry(0).size(), 0);
+        (0..35).for_each(|number| _ = queue.push(if number == damaged { wrong } else { entry(number) }));
+        queue.write_out().unwrap();
+        for first_kept in [1, 8, 10, 15, 25] {
+            assert_eq!(queue.expired_files(position(first_kept)).unwrap().len() as u64, first_kept / 10, "{damaged}");
+        }
+    }
+}
+
+#[test]
 fn a_search_looks_at_few_entries() {
     let queue = Fixture::new().open();
     let mut looks = 0;
