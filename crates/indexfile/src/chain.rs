@@ -248,7 +248,7 @@ impl ChainWalk {
     }
 
     fn stored_head(&mut self, file: &IndexFile) -> Result<Step> {
-        let number = match &file.mapped {
+        let number = match file.mapped.as_ref().filter(|words| words.is_readable(self.geometry.entry_word(0))) {
             Some(_) => file.mapped_slot(self.slot),
             None if file.stored_count == 1 => 0,
             None => {

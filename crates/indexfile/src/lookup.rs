@@ -244,7 +244,8 @@ pub(crate) fn prefetch_chains(files: &[Arc<IndexFile>], geometry: Geometry, hash
     };
     let mut all: Vec<_> = hashes.iter().map(wanted).collect();
     for file in files.iter().rev() {
-        let Some(words) = file.mapped.as_ref().filter(|_| !all.is_empty()).map(|words| words.as_slice()) else {
+        let readable = file.mapped.as_ref().filter(|words| words.is_readable(geometry.entry_word(0)));
+        let Some(words) = readable.filter(|_| !all.is_empty()).map(|words| words.as_slice()) else {
             break;
         };
         let fetch = |number: u32| {

@@ -38,6 +38,11 @@ impl IndexWriter {
             let is_active = newer == 0 && state.header.index_count < writer.index.geometry().entries();
             let map = if is_active { Words::map_to_fill } else { Words::map };
             let mapped = is_mapped.then(|| map(&DataFile::open_writable(&path)?).map(Arc::new)).transpose()?;
+            let slots_end = writer.index.geometry().entry_word(0);
+            if let Some(words) = mapped.as_ref().filter(|words| !words.is_readable(slots_end)) {
+                // If the disk is full, lookups read the slots with system calls instead.
+                _ = words.reserve(slots_end);
+            }
             if is_active {
                 let file = writer.open_file(path, state, mapped, writer.new_slots()?)?;
                 writer.active = Some((file.clone(), state.clone()));
@@ -106,21 +111,14 @@ impl IndexWriter {
     fn reserve_more(&mut self, keys: usize) -> Result<()> {
         /// The minimum number of keys to reserve at once, so that most puts skip this function.
         const STRIDE: usize = 1024;
-        /// Until a file has this many keys, its slots get no disk space in advance, since they would be most of a small
-        /// store. Slots are written with system calls, so a full disk then fails a sync, which can be retried.
-        const FEW_KEYS: usize = 128;
         let geometry = self.index.geometry();
         let allocate = |file: &IndexFile, count: u32, keys: usize| {
             file.approximate_count.store(count, Ordering::Relaxed);
-            let few = FEW_KEYS.saturating_sub(count as usize);
-            let has_few = keys <= few;
-            let keys = if has_few { few } else { keys.max(STRIDE) }.min((geometry.entries() - count) as usize);
+            let keys = keys.max(STRIDE).min((geometry.entries() - count) as usize);
+            // The slots get no space in advance, since they would be most of a small store. They are written with system
+            // calls, so a full disk only fails a sync, which can be retried.
             let entries = geometry.entry_word(0)..geometry.entry_word(count + keys as u32);
-            match &file.mapped {
-                Some(words) if has_few => words.reserve_only(entries).map(|()| keys),
-                Some(words) => words.reserve(entries.end).map(|()| keys),
-                None => Ok(keys),
-            }
+            file.mapped.as_ref().map_or(Ok(()), |words| words.reserve_only(entries)).map(|()| keys)
         };
         let mut reserved = self.active.as_ref().map_or(Ok(0), |(file, _)| allocate(file, self.count(), keys))?;
         for position in 0.. {

@@ -52,6 +52,8 @@ pub(crate) struct Mapping {
     /// read-ahead.
     scattered: Option<MmapRaw>,
     writes: Writes,
+    /// True if reading a hole through the mapping may need disk space, and so raise `SIGBUS` on a full disk.
+    allocates_on_read: bool,
     first_path: PathBuf,
     moved_to: OnceLock<PathBuf>,
     /// The length of the prefix that can be written without allocating disk space. Never exceeds the mapping's length.
@@ -92,7 +94,9 @@ impl Mapping {
             let allocated = write_from - write_from % STEP_BYTES;
             prefer_huge_pages(&map);
             let writes = if file.is_copy_on_write()? { Writes::Unmapped } else { Writes::Mapped };
-            Ok((Self { writes, ..Self::new(map, Some(scattered), file.path(), allocated, Some(borrowed)) }, written))
+            let allocates_on_read = sys::allocates_on_read(&file.file)?;
+            let mapping = Self::new(map, Some(scattered), file.path(), allocated, Some(borrowed));
+            Ok((Self { writes, allocates_on_read, ..mapping }, written))
         })
     }
 
@@ -148,6 +152,7 @@ impl Mapping {
             map,
             scattered,
             writes: Writes::Mapped,
+            allocates_on_read: false,
             first_path: path.to_owned(),
             moved_to: OnceLock::new(),
             allocated: AtomicUsize::new(allocated),
@@ -211,6 +216,12 @@ impl Mapping {
         if end <= self.allocated.load(Ordering::Acquire) { Ok(()) } else { self.allocate(end, STEP_BYTES) }
     }
 
+    /// Returns true if the bytes before `end` can be read even on a full disk.
+    #[inline]
+    pub(crate) fn is_readable(&self, end: usize) -> bool {
+        !self.allocates_on_read || end <= self.allocated.load(Ordering::Acquire)
+    }
+
     /// Frees the disk space from position `from` on. Only the file's writer may call this, and only for bytes that it
     /// has not appended yet, which no reader can see.
     pub(crate) fn deallocate(&self, file: &DataFile, from: usize) -> Result<()> {
@@ -253,7 +264,7 @@ impl Mapping {
                 return Err(io::Error::new(io::ErrorKind::NotFound, "another file has replaced the mapped one"));
             }
             let start = wanted.start - wanted.start % step;
-            if start > allocated && !sys::allocates_on_read(&file.file)? {
+            if start > allocated && !self.allocates_on_read {
                 return sys::allocate(&file.file, start as u64..end as u64);
             }
             sys::allocate(&file.file, allocated as u64..end as u64)

@@ -99,8 +99,15 @@ impl Words {
         self.mapping.reserve(end.saturating_mul(WORD_BYTES))
     }
 
+    /// Returns true if the words before `end` can be loaded even on a full disk. On tmpfs, loading from a hole needs
+    /// space, so this is false there until the words have been [reserved](Self::reserve).
+    #[inline]
+    pub fn is_readable(&self, end: usize) -> bool {
+        self.mapping.is_readable(end.saturating_mul(WORD_BYTES))
+    }
+
     /// Like [`reserve`](Self::reserve), but only for `words`. The words before them can be read, but must not be stored
-    /// to. Each call is a system call.
+    /// to. A call can take system calls even if the space exists.
     ///
     /// # Errors
     /// The range ends beyond the last word, or the disk is full.

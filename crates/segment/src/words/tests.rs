@@ -23,3 +23,13 @@ fn a_count_whose_bytes_overflow_is_refused() {
     assert!(Words::zeroed(usize::MAX / WORD_BYTES + 2).is_err());
     assert!(Words::zeroed(3).unwrap().reserve(usize::MAX / WORD_BYTES + 2).is_err());
 }
+
+#[test]
+#[cfg(all(target_os = "linux", not(miri)))]
+fn a_hole_on_tmpfs_is_readable_only_once_it_has_space() {
+    let dir = tempfile::tempdir_in("/dev/shm").unwrap();
+    let words = Words::map(&DataFile::stage(dir.path(), 4 << 20).unwrap()).unwrap();
+    assert!(!words.is_readable(1));
+    words.reserve_only(600_000..600_001).unwrap();
+    assert!(words.is_readable(600_001));
+}

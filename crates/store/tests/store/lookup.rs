@@ -12,23 +12,18 @@ const HEADER_BYTES: u64 = 40;
 const SLOTS: u64 = 4;
 
 #[test]
-fn a_default_index_takes_the_space_for_its_slots_only_once_it_has_more_than_a_few_keys() {
-    const SLOT_BYTES: u64 = 20_000_000;
+fn a_default_index_takes_little_space_for_a_few_keys() {
     let scratch = Scratch::new();
-    let allocated = || files::allocated(&files::list(&scratch.path().join("index"))[0]);
-    for numbers in [0..1, 1..50] {
+    for numbers in [0..1, 1..50, 50..100] {
         orders::append(&Store::open(scratch.path()).unwrap(), numbers);
-        // On these file systems, even reading a hole can need space.
-        let kind = std::process::Command::new("stat").args(["-f", "-c", "%T"]).arg(scratch.path()).output().unwrap();
-        let needs_all = matches!(kind.stdout.trim_ascii(), b"tmpfs" | b"overlayfs");
-        if cfg!(target_os = "linux") {
-            assert_eq!(allocated() > 3_000_000, needs_all);
-        }
     }
-    let store = Store::open(scratch.path()).unwrap();
-    orders::append(&store, 50..100);
-    assert!(allocated() >= SLOT_BYTES);
-    assert_holds(&store, 0..100);
+    assert_holds(&Store::open(scratch.path()).unwrap(), 0..100);
+    // On these file systems even reading a hole can need space, so all slots are allocated.
+    let kind = std::process::Command::new("stat").args(["-f", "-c", "%T"]).arg(scratch.path()).output().unwrap();
+    let needs_all = matches!(kind.stdout.trim_ascii(), b"tmpfs" | b"overlayfs");
+    if cfg!(target_os = "linux") {
+        assert_eq!(files::allocated(&files::list(&scratch.path().join("index"))[0]) > 3_000_000, needs_all);
+    }
 }
 
 #[test]
