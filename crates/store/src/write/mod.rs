@@ -245,7 +245,7 @@ impl Writer {
     #[inline(always)]
     pub(crate) fn prepare<'m>(&self, write: &Write<'m>, number: usize) -> Result<Prepared<'m>> {
         let message = &write.messages[number];
-        let prepared = self.encoder.prepare(message).or_else(|cause| self.prepare_copy_of_job(message, cause));
+        let prepared = self.encoder.prepare(message).or_else(|cause| self.prepare_copy_of_job(write, message, cause));
         let is_member = Atomicity::of(write, false) != Atomicity::Single;
         let prepared = if is_member { prepared.and_then(Prepared::into_member) } else { prepared };
         let prepared = prepared.map_err(|cause| invalid_message(write, number, cause))?;
@@ -263,10 +263,13 @@ impl Writer {
     #[cold]
     fn prepare_copy_of_job<'m>(
         &self,
+        write: &Write<'_>,
         message: &'m Message<'_>,
         cause: EncodeError,
     ) -> std::result::Result<Prepared<'m>, EncodeError> {
-        if !is_job_topic(message.topic()) {
+        // A cluster's write was checked by the node that received it.
+        let may_be_from_queue = write.on_behalf_of.is_some() || write.replication.is_some();
+        if !(may_be_from_queue && is_job_topic(message.topic())) {
             return Err(cause);
         }
         self.encoder.clone().max_body_bytes(usize::MAX).prepare(message)

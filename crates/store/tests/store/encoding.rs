@@ -75,3 +75,12 @@ fn a_body_crc_of_zero_from_another_writer_is_named_as_the_cause() {
     let error = Store::open_read_only(scratch.path()).unwrap().read_topic(TOPIC).next().unwrap().unwrap_err();
     assert!(error.kind() == ErrorKind::Damaged && error.to_string().contains("batch"), "{error}");
 }
+
+#[test]
+fn the_limit_on_bodies_holds_for_an_append_to_a_work_queues_topic() {
+    let scratch = Scratch::new();
+    let store = mqsilo::Options::new().max_body_bytes(3).open(scratch.path()).unwrap();
+    for topic in ["%DLQ%mine", "%JOBS%mine"] {
+        assert_eq!(store.append(Message::new(topic, "four")).unwrap_err().kind(), mqsilo::ErrorKind::InvalidInput);
+    }
+}
