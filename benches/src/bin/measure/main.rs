@@ -101,16 +101,16 @@ impl Subject for Mqsilo {
     }
 
     fn read(&self, queue: u32) -> Result<u64> {
-        let (mut reader, mut body_bytes) = (self.store.read_queue(TOPIC, queue), 0);
-        while let Some(message) = reader.next_ref() {
+        let (mut reader, mut slot, mut body_bytes) = (self.store.read_queue(TOPIC, queue), None, 0);
+        while let Some(message) = reader.next_into(&mut slot) {
             body_bytes += message?.body().len() as u64;
         }
         Ok(body_bytes)
     }
 
     fn scan(&self) -> Result<u64> {
-        let (mut scan, mut body_bytes) = (self.store.scan(None), 0);
-        while let Some(message) = scan.next_ref() {
+        let (mut scan, mut slot, mut body_bytes) = (self.store.scan(None), None, 0);
+        while let Some(message) = scan.next_into(&mut slot) {
             body_bytes += message?.body().len() as u64;
         }
         Ok(body_bytes)

@@ -105,8 +105,6 @@ pub struct Reader {
     uncommitted_at_deletion: Option<u32>,
     /// True if the tag or property filter has skipped a message that the group may still count as unread.
     has_passed_over: bool,
-    /// The message that [`next_ref`](Self::next_ref) lent out last.
-    lent: Option<StoredMessage>,
 }
 
 impl Reader {
@@ -152,7 +150,6 @@ impl Reader {
             commits_skipped: true,
             uncommitted_at_deletion: None,
             has_passed_over: false,
-            lent: None,
             view,
         }
     }
@@ -206,18 +203,29 @@ impl Reader {
         &self.topic
     }
 
-    /// Like [`next`](Iterator::next), but lends the message until the reader is used again, which is faster. Clone the
-    /// message to keep it. Until the next read, the reader holds the message's segment as an owned message would.
+    /// Like [`next`](Iterator::next), but reads the message into `slot` and lends it from there. Reusing one slot is
+    /// faster than creating each message anew. The slot is left empty if there is no message, or an error.
+    ///
+    /// ```
+    /// # let dir = tempfile::tempdir()?;
+    /// # let store = mqsilo::Store::open(dir.path())?;
+    /// let (mut reader, mut slot) = (store.read_topic("orders"), None);
+    /// while let Some(message) = reader.next_into(&mut slot) {
+    ///     println!("{} bytes", message?.body().len());
+    /// }
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     #[inline]
-    pub fn next_ref(&mut self) -> Option<Result<&StoredMessage>> {
+    pub fn next_into<'s>(&mut self, slot: &'s mut Option<StoredMessage>) -> Option<Result<&'s StoredMessage>> {
         if let Some((index, entry)) = self.next_entry_if_simple()
-            && self.cursor.intact_unit_over(entry.physical_offset().get(), &mut self.lent).is_some()
-            && self.lent.as_ref().is_some_and(|message| self.is_simple(index, message))
+            && let Some(message) = self.cursor.intact_unit_over(entry.physical_offset().get(), slot)
+            && self.is_simple(index, message)
         {
             self.queues[index].pass_yielded(entry);
-            return self.lent.as_ref().map(Ok);
+            return slot.as_ref().map(Ok);
         }
-        Some(self.next_in_general()?.map(|message| &*self.lent.insert(message)))
+        *slot = None;
+        Some(self.next_in_general()?.map(|message| &*slot.insert(message)))
     }
 
     /// Returns the next message, waiting for up to `timeout` if there is none yet. If no message is left and the store
@@ -290,26 +298,19 @@ impl Reader {
         // After a message has been taken, only its own queue's next entry is unknown.
         let [index] = &mut self.unknown[..] else { return None };
         loop {
-            let place = &mut self.queues[*index];
-            let mut entry = next_entry(place)?;
-            // Skip other tags before the merge, which costs more than skipping does.
-            while !self.tags.may_match(entry.tag_code()) {
-                place.prefetch(&self.cursor, &self.tags);
-                place.pass(entry);
-                self.moves.note(*index);
-                self.has_passed_over = true;
-                entry = next_entry(place)?;
-            }
+            let mut entry = next_entry(&self.queues[*index])?;
             if self.queues.len() > 1 {
                 self.earliest.set(*index, Some(entry.physical_offset()));
                 *index = self.earliest.queue()?;
                 self.moves.note(*index);
                 entry = next_entry(&self.queues[*index])?;
             }
+            self.queues[*index].prefetch(&self.cursor, &self.tags);
             if self.tags.may_match(entry.tag_code()) {
-                self.queues[*index].prefetch(&self.cursor, &self.tags);
                 return Some((*index, entry));
             }
+            self.queues[*index].pass(entry);
+            self.has_passed_over = true;
         }
     }
 
@@ -331,7 +332,6 @@ impl Reader {
 
     #[inline(never)]
     fn next_in_general(&mut self) -> Option<Result<StoredMessage>> {
-        self.lent = None;
         match self.try_next() {
             // Another process has changed the files. The thread that follows that process is about to reopen the files
             // and will then wake waiting readers, so this is not an error for the caller.

@@ -26,8 +26,6 @@ pub struct Scan {
     /// The physical offset up to which `next` may return units without checking the log's directory again. Before this
     /// offset, the log is known to exist and not to have been replaced by another store's log.
     fast_path_end: u64,
-    /// The message that [`next_ref`](Self::next_ref) lent out last.
-    lent: Option<StoredMessage>,
 }
 
 /// Returns the message at `offset`. Returns `None` if no unit starts there, or the unit has expired, belongs to a
@@ -57,7 +55,7 @@ fn is_shown(unit: &StoredMessage, catalog: &Catalog) -> bool {
 
 impl Scan {
     pub(crate) fn new(units: commitlog::Scan, catalog: Arc<Catalog>, same_log: SameLog) -> Self {
-        Self { units, catalog, same_log, is_replaced: false, fast_path_end: 0, lent: None }
+        Self { units, catalog, same_log, is_replaced: false, fast_path_end: 0 }
     }
 
     /// Returns the physical offset at which the scan continues.
@@ -65,19 +63,18 @@ impl Scan {
         self.units.next_offset()
     }
 
-    /// Like [`next`](Iterator::next), but lends the message, as [`Reader::next_ref`](crate::Reader::next_ref) does.
+    /// Like [`next`](Iterator::next), but reuses `slot`, as [`Reader::next_into`](crate::Reader::next_into) does.
     #[inline]
-    pub fn next_ref(&mut self) -> Option<Result<&StoredMessage>> {
-        let unit = self.units.intact_unit_over(self.fast_path_end, &mut self.lent);
-        if unit.is_some_and(|unit| is_shown(unit, &self.catalog)) {
-            return self.lent.as_ref().map(Ok);
+    pub fn next_into<'s>(&mut self, slot: &'s mut Option<StoredMessage>) -> Option<Result<&'s StoredMessage>> {
+        if self.units.intact_unit_over(self.fast_path_end, slot).is_some_and(|unit| is_shown(unit, &self.catalog)) {
+            return slot.as_ref().map(Ok);
         }
-        Some(self.next_in_general()?.map(|message| &*self.lent.insert(message)))
+        *slot = None;
+        Some(self.next_in_general()?.map(|message| &*slot.insert(message)))
     }
 
     #[inline(never)]
     fn next_in_general(&mut self) -> Option<Result<StoredMessage>> {
-        self.lent = None;
         while !self.is_replaced {
             let read = self.units.next()?;
             let is_same = match &read {
