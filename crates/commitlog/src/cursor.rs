@@ -127,8 +127,9 @@ impl Cursor {
         let last = self.last.as_ref()?;
         let start = offset.wrapping_sub(last.start) as usize;
         Unit::decode_over(slot, |bytes| {
-            last.bytes.reslice(bytes, start, FILLER_LEN)
-                && matches!(Frame::peek(bytes), Frame::Unit { size } if last.bytes.reslice(bytes, start, MAX_UNIT_BYTES.min(size as usize)))
+            let frame = last.bytes.reslice(bytes, start, FILLER_LEN).then(|| Frame::peek(bytes));
+            let Some(Frame::Unit { size }) = frame else { return false };
+            last.bytes.reslice(bytes, start, MAX_UNIT_BYTES.min(size as usize))
         });
         slot.as_ref().filter(|unit| unit.physical_offset().get() == offset)
     }
