@@ -252,7 +252,8 @@ impl Queue {
         let (mut block, mut block_start) = (Vec::new(), 0);
         'halving: while low < high {
             let middle = low + (high - low) / 2;
-            for at in middle..high {
+            let upper_half = middle..high;
+            for at in upper_half {
                 // Read the entries on both sides, for the next steps. That read may stop short of `at`.
                 for start in [at.saturating_sub(SEARCH_BLOCK / 2).max(low), at] {
                     if !(block_start..block_start + block.len() as u64).contains(&at) {

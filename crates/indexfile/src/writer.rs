@@ -115,8 +115,8 @@ impl IndexWriter {
         let allocate = |file: &IndexFile, count: u32, keys: usize| {
             file.approximate_count.store(count, Ordering::Relaxed);
             let keys = keys.max(STRIDE).min((geometry.entries() - count) as usize);
-            // The slots get no space in advance, since they would be most of a small store. They are written with system
-            // calls, so a full disk only fails a sync, which can be retried.
+            // The slots get no space in advance, since they would be most of a small store. They are written with
+            // system calls, so a full disk only fails a sync, which can be retried.
             let entries = geometry.entry_word(0)..geometry.entry_word(count + keys as u32);
             file.mapped.as_ref().map_or(Ok(()), |words| words.reserve_only(entries)).map(|()| keys)
         };

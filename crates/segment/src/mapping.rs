@@ -247,8 +247,8 @@ impl Mapping {
         self.allocate_range(0..end, step)
     }
 
-    /// Like [`allocate`](Self::allocate), but the steps before the one in which `wanted` starts may stay holes, if those
-    /// can be read without disk space.
+    /// Like [`allocate`](Self::allocate), but the steps before the one in which `wanted` starts may stay holes, if
+    /// those can be read without disk space.
     #[cold]
     pub(crate) fn allocate_range(&self, wanted: Range<usize>, step: usize) -> Result<()> {
         self.check_in_bounds(wanted.end)?;
