@@ -135,8 +135,8 @@ fn size_of_tree(dir: &Path, left_out: &[&Path], size_of: &dyn Fn(&DirEntry) -> u
     Ok(bytes)
 }
 
-/// Returns false for the queues in which a work queue keeps its notes and its dead letters. The limit on queues does not
-/// apply to those, because jobs that are already stored could otherwise never end.
+/// Returns false for the queues in which a work queue keeps its notes and its dead letters. The limit on queues does
+/// not apply to those, because jobs that are already stored could otherwise never end.
 pub(super) fn counts_as_queue(topic: &str, queue_id: u32) -> bool {
     queue_id > 2 || !is_job_topic(topic)
 }
