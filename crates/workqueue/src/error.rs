@@ -31,7 +31,7 @@ pub struct Error(Cause);
 enum Cause {
     Own(ErrorKind, String),
     Store(mqsilo::Error),
-    /// The upkeep thread could not be started.
+    /// A thread could not be started.
     Spawn(Arc<io::Error>),
 }
 
@@ -42,6 +42,17 @@ impl Error {
 
     pub(crate) fn invalid(message: impl Into<String>) -> Self {
         Self::new(ErrorKind::InvalidInput, message)
+    }
+
+    pub(crate) fn lease_ended() -> Self {
+        Self::new(ErrorKind::LeaseEnded, "the lease ran out or was ended, so the job may run again")
+    }
+
+    /// Returns true if the store refused one of the queue's own writes for lack of room. A budget that is too small for
+    /// a write, or that allows no further queue, is reported as invalid input.
+    pub(crate) fn is_lack_of_room(&self) -> bool {
+        use mqsilo::ErrorKind::{DiskFull, InvalidInput, OverBudget};
+        self.store_error().is_some_and(|error| matches!(error.kind(), DiskFull | OverBudget | InvalidInput))
     }
 
     pub(crate) fn cannot_spawn(cause: io::Error) -> Self {

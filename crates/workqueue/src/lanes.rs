@@ -1,257 +1,355 @@
-//! The *lanes*: the store queues that hold a work queue's records. Each lane is read from the consumer group's position
-//! in it, which also keeps retention from dropping the records that are still needed.
+//! The *lanes*: the store queues from which a work queue takes jobs in order, and those that hold its notes.
+//!
+//! Two consumer groups have a position in each lane. The work queue's own group is at the first message that has not
+//! been taken out of the lane. The *hold group* is at the first message that is still needed, which keeps retention
+//! from dropping the contents of a job that has been taken out and has not ended.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 
-use mqsilo::{ErrorKind, Group, Reader, Receipt, Store, StoredMessage, Transaction};
+use mqsilo::{ErrorKind, Group, JOBS_PREFIX, PhysicalOffset, Reader, Receipt, Store, StoredMessage};
 
-use crate::job::{DEAD_PREFIX, JOBS_PREFIX, Job, JobState, Stamp};
-use crate::record::{Record, properties_fit};
-use crate::{Error, Result};
+use crate::job::{DEAD_PREFIX, Job};
+use crate::stamp::{JobState, Priority};
+use crate::{Error, Result, wheel};
 
-/// The lane that records the jobs that are leased or waiting for their ordering key.
-pub(crate) const JOURNAL: u32 = 0;
-/// The lane of jobs that have become ready after a delay, a retry or a redrive. New jobs are read directly from the
-/// topic instead.
-pub(crate) const DUE: u32 = 1;
-/// The lane with one record for each cancellation of a scheduled job.
-pub(crate) const CANCELLED: u32 = 2;
-/// The lane with one record for each cancelled job that has since been removed from the timing wheel.
-pub(crate) const DROPPED: u32 = 3;
-/// The lane id for dead letters. Unlike the other lanes, it maps to queue 0 of the dead-letter topic.
-pub(crate) const DEAD: u32 = 4;
-/// The id of the first lane of the timing wheel, in which scheduled jobs wait. All higher ids belong to the wheel too.
-pub(crate) const FIRST_OF_WHEEL: u32 = 5;
+/// The lane that records each change to a job that is in memory.
+pub(crate) const JOURNAL: LaneId = LaneId::Jobs(0);
+/// The lane with a note for each job that was taken out of the middle of another lane.
+pub(crate) const REMOVALS: LaneId = LaneId::Jobs(2);
+/// A lane that only format 1 wrote. Nothing in it is needed.
+const UNUSED: LaneId = LaneId::Jobs(3);
+/// The lanes of the ready jobs that are not in memory, for each of [`Priority::ALL`].
+pub(crate) const READY: [LaneId; Priority::ALL.len()] = [LaneId::Jobs(210), LaneId::Jobs(1), LaneId::Jobs(211)];
 
 /// The longest group name. The jobs topic is a prefix plus the group's name, and must fit in 127 bytes.
 const MAX_GROUP_BYTES: usize = 127 - JOBS_PREFIX.len();
-const MAX_BATCH_JOBS: usize = 256;
-const MAX_BATCH_BYTES: u64 = 1 << 20;
-/// An upper bound on the bytes that a record adds to the size of its job's message.
-const RECORD_BYTES: u64 = 256;
-/// An upper bound on the bytes that a transaction for one job needs besides the job's body and properties: a header, a
-/// stamp, an error, a note and a group position.
-const HEADROOM_BYTES: u64 = 2500;
-/// The store's limit on the size of one transaction, however large its segments are.
-const MAX_WRITE_BYTES: u64 = 128 << 20;
 
-#[derive(Debug)]
-pub(crate) struct Lanes {
-    pub(crate) group: Group,
-    pub(crate) jobs_topic: String,
-    pub(crate) dead_topic: String,
-    lanes: BTreeMap<u32, Lane>,
-    batch_bytes: u64,
-    /// The limit on the combined size of a new job's body and properties.
-    pub(crate) max_contents_bytes: usize,
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum LaneId {
+    /// A queue of the topic to which jobs are appended.
+    Topic(u32),
+    /// A queue of `%JOBS%<group>`.
+    Jobs(u32),
+    /// Queue 0 of `%DLQ%<group>`.
+    Dead,
+}
+
+/// Where a message is stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Place {
+    pub(crate) lane: LaneId,
+    pub(crate) offset: u64,
+    pub(crate) physical: PhysicalOffset,
+}
+
+impl Place {
+    pub(crate) fn of_receipt(lane: LaneId, receipt: &Receipt) -> Self {
+        Self { lane, offset: receipt.queue_offset().get(), physical: receipt.physical_offset() }
+    }
+}
+
+/// The names of a work queue's topics.
+#[derive(Clone, Debug)]
+pub(crate) struct Names {
+    /// The topic to which jobs are appended. It is empty if that topic was deleted while the queue was not open.
+    pub(crate) topic: String,
+    pub(crate) jobs: String,
+    pub(crate) dead: String,
+}
+
+impl Names {
+    /// Returns the names for a group. The topic is the one that the group reads, if any.
+    pub(crate) fn of(group: &Group) -> Result<(Self, Vec<String>)> {
+        let name = group.name();
+        if name.len() > MAX_GROUP_BYTES || name.contains('@') || name.starts_with(JOBS_PREFIX) {
+            return Err(Error::invalid(format!(
+                "a work queue's group has at most {MAX_GROUP_BYTES} bytes and no `@`, and does not \
+                 start with {JOBS_PREFIX}"
+            )));
+        }
+        let (jobs, dead) = (format!("{JOBS_PREFIX}{name}"), format!("{DEAD_PREFIX}{name}"));
+        let mut topics = group.topics();
+        // Leave out retry topics too, because a RocketMQ broker subscribes the group to one.
+        topics.retain(|topic| *topic != jobs && *topic != dead && !topic.starts_with("%RETRY%"));
+        Ok((Self { topic: topics.last().cloned().unwrap_or_default(), jobs, dead }, topics))
+    }
+
+    pub(crate) fn queue_of(&self, lane: LaneId) -> (&str, u32) {
+        match lane {
+            LaneId::Topic(id) => (&self.topic, id),
+            LaneId::Jobs(id) => (&self.jobs, id),
+            LaneId::Dead => (&self.dead, 0),
+        }
+    }
+
+    /// Returns the place of a message of one of these topics.
+    pub(crate) fn place_of(&self, message: &StoredMessage) -> Place {
+        let lane = match message.queue_id() {
+            id if message.has_topic(&self.jobs) => LaneId::Jobs(id),
+            _ if message.has_topic(&self.dead) => LaneId::Dead,
+            id => LaneId::Topic(id),
+        };
+        Place { lane, offset: message.queue_offset().get(), physical: message.physical_offset() }
+    }
+
+    /// Returns the job in a message of a lane. A message without a stamp, such as a dead letter that a broker wrote, is
+    /// a job that has not run.
+    pub(crate) fn job_in(&self, message: StoredMessage) -> Job {
+        let lane = self.place_of(&message).lane;
+        let own = if matches!(lane, LaneId::Topic(_)) { None } else { Job::of_record(message.clone()) };
+        let mut job = own.unwrap_or_else(|| Job::new(message));
+        if lane == LaneId::Dead {
+            job.stamp.state = JobState::Dead;
+        } else if !job.stamp.state.is_queued() {
+            job.stamp.state = JobState::Ready;
+        }
+        job
+    }
 }
 
 #[derive(Debug, Default)]
 pub(crate) struct Lane {
-    /// The consumer group's committed position in this lane.
-    committed: u64,
-    /// The queue offset of the first record that is still needed. The next successful write that moves this lane
-    /// commits it as the group's position.
+    /// The position of the work queue's group.
+    pub(crate) committed: u64,
+    /// The offset at which the next opening would find the lane's first job. It is ahead of `committed` while notes in
+    /// the journal stand in for moves of the group.
+    pub(crate) recorded: u64,
+    /// The position of the hold group.
+    pub(crate) held: u64,
+    /// True if the groups were last moved without a transaction. A crash can undo that and keep later records, so no
+    /// record may rely on these positions until a transaction has set them again.
+    pub(crate) is_unlogged: bool,
+    /// The offset of the first message that has not been taken out. It is ahead of `recorded` until that is written.
     pub(crate) next: u64,
+    /// The offset after the last message. It is not kept up to date for the queues of the topic.
     pub(crate) end: u64,
-    reader: Option<Reader>,
-    head: Option<Job>,
+    /// The offsets, from `next` on, of the jobs that have been taken out of the middle of the lane. Each maps to the
+    /// offset of its note in [`REMOVALS`], once that is written.
+    pub(crate) removed: BTreeMap<u64, Option<u64>>,
+    reader: Option<Box<Reader>>,
+    /// The lane's first job, if the reader has returned it.
+    first: Option<Job>,
+}
+
+impl Lane {
+    pub(crate) fn note_move(&mut self, position: u64) {
+        (self.committed, self.recorded) = (position, position);
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Lanes {
+    pub(crate) names: Names,
+    pub(crate) group: Group,
+    pub(crate) hold_group: Group,
+    lanes: BTreeMap<LaneId, Lane>,
+    /// All queues of the topic share one reader, which returns their messages in log order.
+    topic_reader: Reader,
+    /// The topic's oldest job, if the reader has returned it.
+    topic_first: Option<Job>,
+    /// True if the topic's reader has passed over a message that it could not read.
+    has_topic_gap: bool,
+    /// The offsets of the notes in [`REMOVALS`] whose jobs are still in their lanes.
+    removal_notes: BTreeSet<u64>,
 }
 
 impl Lanes {
-    pub(crate) fn open(store: &Store, group: &str) -> Result<Self> {
-        if group.len() > MAX_GROUP_BYTES || group.contains('@') {
-            return Err(Error::invalid(format!(
-                "a work queue's group has at most {MAX_GROUP_BYTES} bytes, and no `@`"
-            )));
-        }
-        let stats = store.stats()?;
-        let mut lanes = Self {
-            jobs_topic: format!("{JOBS_PREFIX}{group}"),
-            dead_topic: format!("{DEAD_PREFIX}{group}"),
-            group: store.group(group)?,
-            lanes: BTreeMap::new(),
-            batch_bytes: (stats.segment_bytes / 4).min(MAX_BATCH_BYTES),
-            max_contents_bytes: stats.segment_bytes.min(MAX_WRITE_BYTES).saturating_sub(HEADROOM_BYTES) as usize,
-        };
-        for queue in stats.queues {
-            let id = if queue.topic == lanes.dead_topic && queue.queue_id == 0 { DEAD } else { queue.queue_id };
-            if lanes.place_of(id) == (&*queue.topic, queue.queue_id) {
-                let position = lanes.group.position(&queue.topic, queue.queue_id).unwrap_or(queue.min_offset).get();
-                let lane = Lane { committed: position, next: position, end: queue.max_offset.get(), ..Lane::default() };
-                lanes.lanes.insert(id, lane);
+    pub(crate) fn open(store: &Store, group: Group, names: Names) -> Result<Self> {
+        let (hold_group, mut lanes) = (store.group(&names.jobs)?, BTreeMap::new());
+        for queue in store.queues()? {
+            let ids = [LaneId::Topic(queue.queue_id), LaneId::Jobs(queue.queue_id), LaneId::Dead];
+            let Some(id) = ids.into_iter().find(|&id| names.queue_of(id) == (&*queue.topic, queue.queue_id)) else {
+                continue;
+            };
+            let position =
+                |group: &Group| group.position(&queue.topic, queue.queue_id).unwrap_or(queue.min_offset).get();
+            let (committed, held, end) = (position(&group), position(&hold_group), queue.max_offset.get());
+            if committed < queue.min_offset.get() {
+                tracing::warn!(topic = queue.topic, queue.queue_id, "retention has deleted jobs or their records");
             }
+            let next = if id == UNUSED { end } else { committed.max(queue.min_offset.get()) };
+            lanes.insert(id, Lane { committed, recorded: committed, held, next, end, ..Lane::default() });
         }
-        Ok(lanes)
+        let (topic_reader, removal_notes) = (group.read_topic(&names.topic), BTreeSet::new());
+        Ok(Self {
+            names,
+            group,
+            hold_group,
+            lanes,
+            topic_reader,
+            topic_first: None,
+            has_topic_gap: false,
+            removal_notes,
+        })
     }
 
-    /// Returns the topics that the group reads, apart from its internal jobs, dead-letter and retry topics. For a work
-    /// queue's group, the result is just the topic that supplies the jobs.
-    pub(crate) fn other_topics(&self) -> Vec<String> {
-        // Exclude retry topics too, because a RocketMQ broker subscribes the group to one.
-        let is_own =
-            |topic: &String| [&self.jobs_topic, &self.dead_topic].contains(&topic) || topic.starts_with("%RETRY%");
-        self.group.topics().into_iter().filter(|topic| !is_own(topic)).collect()
-    }
-
-    /// Returns true if a new job is so large that a later copy of it might not fit in one transaction. Always false for
-    /// a job that is already a copy.
-    pub(crate) fn is_too_large(&self, job: &Job) -> bool {
-        !job.is_copy && job.body().len() + job.message.raw_properties().len() > self.max_contents_bytes
-    }
-
-    pub(crate) fn can_copy(&self, job: &Job) -> bool {
-        !self.is_too_large(job) && properties_fit(job)
-    }
-
-    pub(crate) fn place_of(&self, lane: u32) -> (&str, u32) {
-        if lane == DEAD { (&self.dead_topic, 0) } else { (&self.jobs_topic, lane) }
-    }
-
-    pub(crate) fn lane(&mut self, id: u32) -> &mut Lane {
+    pub(crate) fn lane(&mut self, id: LaneId) -> &mut Lane {
         self.lanes.entry(id).or_default()
     }
 
-    pub(crate) fn len(&self, id: u32) -> u64 {
-        self.lanes.get(&id).map_or(0, |lane| lane.end.saturating_sub(lane.next))
+    pub(crate) fn get(&self, id: LaneId) -> Option<&Lane> {
+        self.lanes.get(&id)
     }
 
-    /// Returns the ids of the timing wheel's lanes that are not empty.
-    pub(crate) fn of_wheel(&self) -> Vec<u32> {
-        self.lanes.range(FIRST_OF_WHEEL..).filter(|(_, lane)| lane.next < lane.end).map(|(&id, _)| id).collect()
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (LaneId, &Lane)> {
+        self.lanes.iter().map(|(&id, lane)| (id, lane))
     }
 
-    /// Returns the number of jobs that were cancelled but have not yet been removed from the timing wheel.
-    pub(crate) fn cancelled(&self) -> u64 {
-        let [cancelled, dropped] = [CANCELLED, DROPPED].map(|id| self.lanes.get(&id).map_or(0, |lane| lane.end));
-        cancelled.saturating_sub(dropped)
+    /// Returns the number of jobs in a lane that is not a queue of the topic.
+    pub(crate) fn len(&self, id: LaneId) -> u64 {
+        self.get(id).map_or(0, |lane| lane.end.saturating_sub(lane.next + lane.removed.len() as u64))
     }
 
-    /// Returns true if a cancellation record refers to this copy of the job. The lookup is reliable because a
-    /// cancellation is written after the copy, so retention cannot drop the cancellation first.
-    pub(crate) fn is_cancelled(&self, store: &Store, job: &Job) -> Result<bool> {
-        let offset = job.message.physical_offset();
-        if self.cancelled() == 0 {
-            return Ok(false);
-        }
-        let mut later = store.find(&self.jobs_topic, &job.id()).after(offset).oldest_first();
-        while let Some(message) = next_intact(&mut later)? {
-            let stamp = Job::of_record(message).map(|record| record.stamp);
-            if stamp.is_some_and(|stamp| stamp.state == JobState::Cancelled && stamp.subject == offset.get()) {
-                return Ok(true);
+    /// Returns the number of jobs in the topic.
+    pub(crate) fn topic_len(&self) -> Result<u64> {
+        let of_topic = self.lanes.range(..LaneId::Jobs(0)).map(|(_, lane)| lane);
+        let taken: u64 =
+            of_topic.map(|lane| lane.next.saturating_sub(lane.committed) + lane.removed.len() as u64).sum();
+        Ok(self.group.lag(&self.names.topic)?.saturating_sub(taken))
+    }
+
+    /// Returns the lanes of the timing wheel that are not empty.
+    pub(crate) fn of_wheel(&self) -> Vec<LaneId> {
+        self.lanes.range(wheel::LANES).filter(|(_, lane)| lane.next < lane.end).map(|(&id, _)| id).collect()
+    }
+
+    /// Returns true if the message at `place` is a job that has not been taken out of its lane.
+    pub(crate) fn contains(&self, place: Place) -> bool {
+        let is_left = |lane: &Lane| place.offset >= lane.next && !lane.removed.contains_key(&place.offset);
+        ![JOURNAL, REMOVALS].contains(&place.lane) && self.get(place.lane).is_none_or(is_left)
+    }
+
+    /// Returns a reader of a lane from the offset `from` on. Reading takes nothing out of the lane.
+    pub(crate) fn read(&self, store: &Store, id: LaneId, from: u64) -> Reader {
+        let (topic, queue_id) = self.names.queue_of(id);
+        store.read(topic, queue_id, from)
+    }
+
+    /// Returns a future that resolves once a message may have been appended to the topic.
+    pub(crate) fn arrival(&mut self) -> impl Future<Output = ()> + Send + use<> {
+        self.topic_reader.arrival()
+    }
+
+    /// Returns the first job of a lane. For any queue of the topic, returns the oldest job of the whole topic.
+    pub(crate) fn peek(&mut self, store: &Store, id: LaneId) -> Result<Option<&Job>> {
+        while self.first(id).is_some_and(|first| first.is_none()) {
+            let Some(message) = self.read_next(store, id)? else { break };
+            let place = self.names.place_of(&message);
+            if self.contains(place) {
+                self.pass(place.lane, place.offset);
+                let job = self.names.job_in(message);
+                match id {
+                    LaneId::Topic(_) => self.topic_first = Some(job),
+                    _ => self.lane(id).first = Some(job),
+                }
+            } else {
+                self.pass(place.lane, place.offset + 1);
             }
         }
-        Ok(false)
+        Ok(self.first(id).and_then(|first| first.as_ref()))
     }
 
-    /// Returns a reader that starts at the first unconsumed record of the lane `id`. Reading does not consume anything
-    /// from the lane.
-    pub(crate) fn read(&self, store: &Store, id: u32) -> Reader {
-        let (topic, queue_id) = self.place_of(id);
-        store.read(topic, queue_id, self.lanes.get(&id).map_or(0, |lane| lane.next))
-    }
-
-    pub(crate) fn peek(&mut self, store: &Store, id: u32) -> Result<Option<&Job>> {
-        if self.len(id) == 0 {
-            return Ok(None);
+    /// Returns where a lane's first job is kept, or `None` if the lane is known to be empty.
+    fn first(&mut self, id: LaneId) -> Option<&mut Option<Job>> {
+        match id {
+            LaneId::Topic(_) => Some(&mut self.topic_first),
+            _ => self.lanes.get_mut(&id).filter(|lane| lane.next < lane.end).map(|lane| &mut lane.first),
         }
-        let reader = self.lane(id).reader.take().unwrap_or_else(|| self.read(store, id));
-        let lane = self.lane(id);
-        let reader = lane.reader.insert(reader);
-        if lane.head.is_none() {
-            lane.head = next_job(reader)?;
-            lane.next = lane.head.as_ref().map_or(lane.end, |job| job.message.queue_offset().get());
-        }
-        Ok(lane.head.as_ref())
     }
 
-    /// Removes and returns the job that [`peek`](Self::peek) found at the front of the lane. Only memory changes, so
-    /// the caller must next either write the job's new record or [rewind](Self::rewind) the lane.
-    pub(crate) fn pop(&mut self, id: u32) -> Option<Job> {
-        let lane = self.lane(id);
-        let job = lane.head.take()?;
-        lane.next += 1;
+    fn read_next(&mut self, store: &Store, id: LaneId) -> Result<Option<StoredMessage>> {
+        if let LaneId::Topic(_) = id {
+            return self.read_topic(store);
+        }
+        let Lane { next, end, .. } = *self.lane(id);
+        let reader = self.lane(id).reader.take().unwrap_or_else(|| self.read(store, id, next).into());
+        let message = next_intact(self.lane(id).reader.insert(reader))?;
+        let offset = message.as_ref().map_or(end, |message| message.queue_offset().get());
+        if offset > next {
+            warn_of_gap(self.names.queue_of(id), next..offset);
+            self.pass(id, offset);
+        }
+        Ok(message)
+    }
+
+    fn read_topic(&mut self, store: &Store) -> Result<Option<StoredMessage>> {
+        let (reader, has_gap) = (&mut self.topic_reader, &mut self.has_topic_gap);
+        let message = next_intact(&mut reader.by_ref().inspect(|read| *has_gap |= read.is_err()))?;
+        if message.is_some() || !self.has_topic_gap {
+            return Ok(message);
+        }
+        // No later message shows how far the reader has skipped. If it still finds nothing, it has passed all that the
+        // queues held before that read.
+        let queues = store.queues()?;
+        let message = next_intact(reader)?;
+        if message.is_none() {
+            self.has_topic_gap = false;
+            let topic = self.names.topic.clone();
+            for queue in queues.iter().filter(|queue| queue.topic == topic) {
+                self.pass(LaneId::Topic(queue.queue_id), queue.max_offset.get());
+            }
+        }
+        Ok(message)
+    }
+
+    /// Removes and returns the job that [`peek`](Self::peek) has found.
+    pub(crate) fn pop(&mut self, id: LaneId) -> Option<Job> {
+        let job = self.first(id)?.take()?;
+        let place = self.names.place_of(&job.message);
+        self.pass(place.lane, place.offset + 1);
         Some(job)
     }
 
-    /// Removes jobs from the front of the lane for as long as `is_wanted` returns true, up to the number and size that
-    /// fit in one transaction.
-    pub(crate) fn pop_batch(&mut self, store: &Store, id: u32, is_wanted: impl Fn(&Job) -> bool) -> Result<Vec<Job>> {
-        let (mut jobs, mut bytes, most) = (Vec::new(), 0, self.batch_bytes);
-        while jobs.len() < MAX_BATCH_JOBS {
-            let size = match self.peek(store, id) {
-                Ok(head) => head.filter(|job| is_wanted(job)).map(|job| u64::from(job.message.size())),
-                Err(_) if !jobs.is_empty() => None,
-                Err(error) => return Err(error),
-            };
-            let Some(size) = size.filter(|size| jobs.is_empty() || bytes + size < most) else { break };
-            bytes += size + RECORD_BYTES;
-            jobs.extend(self.pop(id));
+    /// Moves the front of a lane to the offset `next`.
+    pub(crate) fn pass(&mut self, id: LaneId, next: u64) {
+        let lane = self.lanes.entry(id).or_default();
+        lane.next = lane.next.max(next);
+        while let Some(first) = lane.removed.first_entry().filter(|first| *first.key() < next) {
+            if let Some(note) = first.remove() {
+                self.removal_notes.remove(&note);
+            }
         }
-        Ok(jobs)
     }
 
-    /// Resets the lane to its committed position, which puts back the jobs popped since the last write.
-    pub(crate) fn rewind(&mut self, id: u32) {
-        let lane = self.lane(id);
-        *lane = Lane { committed: lane.committed, next: lane.committed, end: lane.end, ..Lane::default() };
+    /// Marks the job at `place` as taken out of its lane. `note` is the offset of the record that says so.
+    pub(crate) fn remove(&mut self, place: Place, note: Option<u64>) {
+        let lane = self.lanes.entry(place.lane).or_default();
+        if place.offset >= lane.next {
+            if let Some(earlier) = lane.removed.insert(place.offset, note).flatten() {
+                self.removal_notes.remove(&earlier);
+            }
+            self.removal_notes.extend(note);
+        }
     }
 
-    /// Returns the ids of the lanes whose position in memory is ahead of the group's committed position.
-    pub(crate) fn uncommitted(&self) -> Vec<u32> {
-        self.lanes.iter().filter(|(_, lane)| lane.next > lane.committed).map(|(&id, _)| id).collect()
+    /// Returns the offset of the oldest note in [`REMOVALS`] that is still needed.
+    pub(crate) fn oldest_removal_note(&self) -> Option<u64> {
+        self.removal_notes.first().copied()
     }
 
-    /// Adds `records` and the new position of each lane in `moved` to `transaction`, and commits it. Returns the
-    /// receipts of all messages in the transaction. If the commit fails, the lanes in `moved` are rewound.
-    pub(crate) fn write(
-        &mut self,
-        transaction: Transaction<'_>,
-        records: &[Record<'_>],
-        moved: &[u32],
-    ) -> Result<Vec<Receipt>> {
-        // `on_behalf_of` gives the transaction the extra disk budget of one that advances the group. Leases and
-        // acknowledgements advance nothing, but without them a full store could never be drained.
-        let mut transaction = transaction.on_behalf_of(&self.group).append_all(records.iter().map(|record| {
-            let (topic, queue_id) = self.place_of(record.lane);
-            record.message(topic, queue_id)
-        }));
-        for &id in moved {
-            let (topic, queue_id) = self.place_of(id);
-            transaction = transaction.advance_to(&self.group, topic, queue_id, self.lanes[&id].next);
+    /// Drops the messages that were read ahead from `old`, the part of the log that the store wants to delete, or from
+    /// before it. Each would keep its segment on the disk.
+    pub(crate) fn forget_old_messages(&mut self, old: Range<PhysicalOffset>) {
+        let is_before = |job: &Option<Job>, end| job.as_ref().is_some_and(|job| job.message.physical_offset() < end);
+        for lane in self.lanes.values_mut().filter(|lane| is_before(&lane.first, old.end)) {
+            (lane.reader, lane.first) = (None, None);
         }
-        let receipts = transaction.commit().inspect_err(|_| moved.iter().for_each(|&id| self.rewind(id)))?;
-        for &id in moved {
-            self.lane(id).committed = self.lane(id).next;
+        if is_before(&self.topic_first, old.start)
+            && let Some(job) = self.pop(LaneId::Topic(0))
+        {
+            tracing::warn!(id = %job.id(), "retention has deleted a job");
         }
-        for (record, receipt) in records.iter().rev().zip(receipts.iter().rev()) {
-            self.note_append(record.lane, receipt);
-        }
-        Ok(receipts)
     }
 
-    pub(crate) fn note_append(&mut self, id: u32, receipt: &Receipt) {
-        let lane = self.lane(id);
-        lane.end = lane.end.max(receipt.queue_offset().get() + 1);
-    }
-
-    /// Moves one batch of dead letters, from before the queue offset `end`, to the lane of ready jobs. Each gets the
-    /// due time `now` and an attempt count of zero. Returns the number of jobs moved.
-    pub(crate) fn redrive(&mut self, store: &Store, end: u64, now: mqsilo::Timestamp) -> Result<u64> {
-        let jobs = self.pop_batch(store, DEAD, |job| job.message.queue_offset().get() < end)?;
-        let stamp = Stamp { state: JobState::Ready, attempts: 0, due: now, since: now, subject: 0 };
-        let records = Vec::from_iter(jobs.iter().map(|job| Record::copy(DUE, job, stamp)));
-        if !records.is_empty() {
-            self.write(store.transaction(), &records, &[DEAD])?;
-        }
-        Ok(jobs.len() as u64)
+    pub(crate) fn note_append(&mut self, place: Place) {
+        let lane = self.lane(place.lane);
+        lane.end = lane.end.max(place.offset + 1);
     }
 }
 
-/// Reads the next job from a lane. A message without a stamp, such as a dead letter that a broker wrote, is treated as
-/// a new job.
-pub(crate) fn next_job(reader: &mut Reader) -> Result<Option<Job>> {
-    Ok(next_intact(reader)?.map(|message| Job::of_record(message.clone()).unwrap_or_else(|| Job::new(message))))
+pub(crate) fn warn_of_gap((topic, queue_id): (&str, u32), offsets: Range<u64>) {
+    tracing::warn!(topic, queue_id, ?offsets, "a work queue's records are missing, so a job may be lost or run again");
 }
 
 /// Returns the next readable message from `reader`. Damaged and expired messages are logged and skipped, because they
@@ -267,4 +365,9 @@ pub(crate) fn next_intact(
             other => return Ok(other?),
         }
     }
+}
+
+/// Returns the message at `offset`, or `None` if it is damaged or has been deleted.
+pub(crate) fn intact_at(store: &Store, offset: PhysicalOffset) -> Result<Option<StoredMessage>> {
+    next_intact(&mut store.get(offset).transpose().into_iter())
 }

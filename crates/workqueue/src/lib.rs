@@ -1,4 +1,5 @@
-//! Background jobs on an [`mqsilo`] store: leases, retries, delays and dead letters, with no async runtime.
+//! Background jobs on an [`mqsilo`] store: leases, retries, delays, priorities, recurring jobs and dead letters, with
+//! no async runtime.
 //!
 //! ```
 //! use std::sync::Arc;
@@ -17,31 +18,41 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! Every message of the topic is a job. Each change to a job's state is one transaction in the store, which appends a
-//! copy of the job to the topic `%JOBS%<group>` and advances the consumer group past the previous copy. All of the
-//! queue's state is therefore in the log.
+//! Every message of the topic is a job. Each change to a job's state is a record in the topic `%JOBS%<group>`, so all
+//! of the queue's state is in the store's log.
 //!
 #![doc = include_str!("FORMAT.md")]
 
 mod active;
 mod claim;
+mod counts;
 mod error;
+mod filter;
 mod job;
 mod lanes;
 mod lease;
+mod ledger;
 mod locking;
+mod new_job;
+mod offload;
 mod options;
 mod queue;
 mod record;
+mod recurring;
 mod shared;
+mod stamp;
 mod state;
 mod stopped;
 mod wheel;
 
+pub use counts::{Counts, prometheus};
 pub use error::{Error, ErrorKind, Result};
-pub use job::{Job, JobState};
+pub use filter::Filter;
+pub use job::Job;
 pub use lease::Lease;
+pub use new_job::{Added, Committed, NewJob};
 pub use options::Options;
 pub use queue::WorkQueue;
-pub use state::Counts;
-pub use stopped::{OpenJob, open_jobs, redrive};
+pub use recurring::{Missed, Recurring};
+pub use stamp::{JobState, Priority};
+pub use stopped::{OpenJob, StoredQueue, open_jobs, redrive};

@@ -12,6 +12,11 @@ use crate::{Error, Result};
 /// by mistake.
 const LATEST: Timestamp = Timestamp::from_millis(253_402_300_799_999);
 
+/// If the clock steps back by more than this, the times that it showed before are taken to have been wrong.
+const MAX_STEP_BACK: Duration = Duration::from_secs(24 * 3600);
+/// The default for the number of waiting jobs in memory, which then take a few megabytes.
+pub(crate) const MAX_IN_MEMORY: usize = 10_000;
+
 /// The options for opening a [`WorkQueue`](crate::WorkQueue). They are not stored, so they can differ each time the
 /// queue is opened.
 #[derive(Clone, Debug)]
@@ -24,6 +29,7 @@ pub struct Options {
     pub(crate) max_in_flight: usize,
     pub(crate) ordered_by_key: bool,
     pub(crate) keep_dead_for: Option<Duration>,
+    pub(crate) max_in_memory: usize,
     /// The queue's clock. Opening the queue sets it to the store's clock, unless a test has supplied a manual one.
     pub(crate) clock: Clock,
     /// True if a test has supplied a manual clock. The queue then starts no upkeep thread, and the test drives the
@@ -57,6 +63,7 @@ impl Options {
             max_in_flight: 1024,
             ordered_by_key: false,
             keep_dead_for: None,
+            max_in_memory: MAX_IN_MEMORY,
             clock: Clock::default(),
             is_manual: false,
         }
@@ -68,13 +75,18 @@ impl Options {
         self
     }
 
-    /// Sets how many times a job is leased before it becomes a dead letter. The default is 16.
+    /// Sets how many attempts at a job may fail before it becomes a dead letter. The default is 16.
+    ///
+    /// If the process ends while several jobs are leased, it is unknown which of them is to blame, so the attempt does
+    /// not count against any. After three such attempts a job runs alone: the queue lets the other leases end first,
+    /// and hands out no other job beside it. Each of those two waits lasts for one [lease time](Self::lease_time) at
+    /// most.
     pub fn max_attempts(mut self, attempts: u32) -> Self {
         self.max_attempts = attempts;
         self
     }
 
-    /// Sets the delay before a [retry](crate::Lease::retry). The delay starts at `first` and doubles with each attempt
+    /// Sets the delay after a failed attempt. The delay starts at `first` and doubles with each attempt
     /// up to `longest`, and random jitter then shortens it by up to half. The defaults are one second and one hour.
     pub fn backoff(mut self, first: Duration, longest: Duration) -> Self {
         (self.first_backoff, self.longest_backoff) = (first, longest);
@@ -87,11 +99,12 @@ impl Options {
         self
     }
 
-    /// Sets whether jobs with the same first key run one at a time, in the order in which they become ready. A job then
-    /// keeps blocking its key while it waits for a retry. Off by default.
+    /// Sets whether jobs with the same first key run one at a time, in the order in which they become ready. Those that
+    /// are due together run in the order in which they were added, whatever their priorities. A job keeps blocking its
+    /// key while it waits for a retry. Off by default.
     ///
-    /// Up to 100,000 jobs can wait for their keys. At that limit the queue reads no further jobs until some have
-    /// finished.
+    /// To reach the jobs of other keys, the queue reads past those that must wait, and keeps each of them in memory
+    /// without its body.
     pub fn ordered_by_key(mut self, on: bool) -> Self {
         self.ordered_by_key = on;
         self
@@ -109,6 +122,13 @@ impl Options {
     #[doc(hidden)]
     pub fn manual_clock(mut self, clock: &ManualClock) -> Self {
         (self.clock, self.is_manual) = (clock.clone().into(), true);
+        self
+    }
+
+    /// Sets how many jobs wait in memory before further ones wait on disk, so that tests need few jobs to cover both.
+    #[doc(hidden)]
+    pub fn max_in_memory(mut self, jobs: usize) -> Self {
+        self.max_in_memory = jobs;
         self
     }
 
@@ -150,6 +170,11 @@ pub(crate) fn add_delay(time: Timestamp, delay: Duration) -> Timestamp {
 /// Returns the duration from `from` to `to`, or zero if `to` is not later.
 pub(crate) fn between(from: Timestamp, to: Timestamp) -> Duration {
     Duration::from_millis(to.as_millis().saturating_sub(from.as_millis()).try_into().unwrap_or(0))
+}
+
+/// Returns true if the clock has been set back so far since it showed `earlier` that this time must have been wrong.
+pub(crate) fn is_clock_corrected(earlier: Timestamp, now: Timestamp) -> bool {
+    between(now, earlier) > MAX_STEP_BACK
 }
 
 pub(crate) fn check_due_time(due: Timestamp) -> Result<Timestamp> {

@@ -1,34 +1,48 @@
 //! The public handle of a work queue.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use event_listener::{EventListener, Listener};
-use mqsilo::{Message, Store, Timestamp};
+use event_listener::EventListener;
+use mqsilo::{Message, Store, Timestamp, Transaction};
 
-use crate::lanes::{DEAD, next_job};
-use crate::shared::Shared;
-use crate::{Counts, Error, ErrorKind, Job, Lease, Options, Result};
+use crate::ledger::{Action, act_on_all};
+use crate::offload::yield_now;
+use crate::shared::{Shared, wait};
+use crate::state::{State, Step};
+use crate::stopped::flatten;
+use crate::{
+    Added, Committed, Counts, Error, ErrorKind, Filter, Job, JobState, Lease, NewJob, Options, Recurring, Result,
+};
+
+/// `take_async` yields to the executor's other tasks once in this many calls, even if a job is ready.
+const TAKES_PER_YIELD: u32 = 64;
 
 /// Distributes the messages of one topic among any number of workers, so that each message is with one worker at a
 /// time. Clones refer to the same queue.
 ///
 /// Every message appended to the topic is a job, and runs at least once. The group's name separates this queue's
 /// progress from that of the topic's other readers.
+///
+/// The queue's topics can be [deleted](Store::delete_topic) while it is open. That discards the jobs that are stored in
+/// the deleted topic, except those that are leased, and the queue carries on.
 #[derive(Clone, Debug)]
 pub struct WorkQueue(Arc<Handle>);
 
 #[derive(Debug)]
 struct Handle {
     shared: Arc<Shared>,
-    options: Options,
+    topic: String,
+    group: String,
+    async_takes: AtomicU32,
     upkeep: Option<JoinHandle<()>>,
 }
 
 impl Options {
-    /// Opens the work queue of `group` on `topic`, and starts its upkeep thread. Jobs that an earlier process had
-    /// leased become ready again, and the interrupted attempt is counted.
+    /// Opens the work queue of `group` on `topic`, and starts its upkeep thread. The attempts that an earlier process
+    /// left unfinished count as failed, and their jobs run again after a backoff.
     ///
     /// # Errors
     /// Fails if an option or a name is invalid, the group already reads another topic, the queue is [in
@@ -44,10 +58,12 @@ impl Options {
             thread::Builder::new().name("mqsilo-jobs".into()).spawn(move || shared.run_upkeep())
         };
         let upkeep = (!options.is_manual).then(start).transpose().map_err(Error::cannot_spawn)?;
-        Ok(WorkQueue(Arc::new(Handle { shared, options, upkeep })))
+        let (topic, group) = (topic.to_owned(), group.to_owned());
+        Ok(WorkQueue(Arc::new(Handle { shared, topic, group, async_takes: AtomicU32::new(1), upkeep })))
     }
 }
 
+/// Opening and closing.
 impl WorkQueue {
     /// Opens a work queue with the default [`Options`].
     ///
@@ -57,36 +73,120 @@ impl WorkQueue {
         Options::new().open(store, topic, group)
     }
 
-    /// Adds a job that is not leased before `due`, and returns the job's id. Only this work queue sees the job, and the
-    /// topic's other readers do not. The job survives a process crash at once, and a power cut after [`Store::sync`].
+    /// Returns the topic whose messages are the queue's jobs.
+    pub fn topic(&self) -> &str {
+        &self.0.topic
+    }
+
+    /// Returns the name of the queue's group.
+    pub fn group(&self) -> &str {
+        &self.0.group
+    }
+
+    /// Stops leasing jobs, and waits until every current lease has been ended or has expired. From now on, dropping a
+    /// lease [hands its job back](Lease::hand_back).
     ///
-    /// If the message has a [dedup id](Message::dedup_id), that is the job's id, and scheduling it again adds nothing
-    /// unless the job was cancelled.
+    /// Returns false if leases remain after `timeout`. They stay valid. If the process ends before they do, their jobs
+    /// are handed back too.
+    pub fn shutdown(&self, timeout: Duration) -> bool {
+        let deadline = Instant::now().checked_add(timeout);
+        abandon_leases(&self.0.shared);
+        while let Some(listener) = self.0.shared.begin_shutdown() {
+            if !wait(listener, deadline) {
+                return false;
+            }
+        }
+        true
+    }
+
+    /// The async version of [`shutdown`](Self::shutdown), which works on any executor and has no timeout.
+    pub async fn shutdown_async(&self) {
+        let begin = |shared: &Arc<Shared>| {
+            abandon_leases(shared);
+            Ok(shared.begin_shutdown())
+        };
+        while let Ok(Some(listener)) = self.0.shared.start(begin).await {
+            listener.await;
+        }
+    }
+
+    /// Does all pending upkeep on the calling thread, for tests that use a manual clock and so have no upkeep thread.
+    #[doc(hidden)]
+    pub fn tick(&self) -> Result<()> {
+        let shared = &self.0.shared;
+        while shared.run(State::upkeep)? || shared.run(State::release)? {}
+        shared.announce_ends();
+        Ok(())
+    }
+}
+
+/// Adding jobs.
+impl WorkQueue {
+    /// Adds a job. Only this work queue sees the job, and the topic's other readers do not. The job survives a process
+    /// crash at once, and a power cut after [`Store::sync`].
     ///
-    /// Due times are whole milliseconds on the wall clock. If that clock steps forward, jobs run sooner, and if it
-    /// steps back, they run later. Leases use a monotonic clock, and are not affected.
+    /// If the message has a [dedup id](Message::dedup_id), that is the job's id. Nothing is added while a job with that
+    /// id is open, whether it was added or appended, or if one has run within the store's dedup window. The id of a
+    /// cancelled or discarded job is free at once.
     ///
     /// # Errors
-    /// Fails if the message is for another topic or nearly fills a segment, if `due` is not in the years 1970 to 9999,
-    /// or in the same cases as [`Store::append`].
+    /// Fails if the message is for another topic or nearly fills a segment, if the due time is not in the years 1970 to
+    /// 9999, or in the same cases as [`Store::append`].
+    pub fn add<'a>(&self, job: impl Into<NewJob<'a>>) -> Result<Added> {
+        Ok(self.add_with(self.0.shared.store.transaction(), &[job.into()])?.jobs.remove(0))
+    }
+
+    /// [Adds](Self::add) a job that is not leased before `due`, and returns the job's id.
+    ///
+    /// # Errors
+    /// Fails in the same cases as [`add`](Self::add).
     pub fn schedule(&self, message: Message<'_>, due: impl Into<Timestamp>) -> Result<String> {
-        self.0.shared.change(|state| state.schedule(message, due.into()))
+        Ok(self.add(NewJob::new(message).at(due))?.id)
     }
 
-    /// Cancels a scheduled job by its [id](Job::id). Returns true if the job was still waiting for its due time, and
-    /// false otherwise. A job that waits for a retry can be cancelled too, unless it [holds an ordering
-    /// key](Options::ordered_by_key).
+    /// Commits `transaction`, and [adds](Self::add) `jobs` in it, so that all or none are stored.
+    ///
+    /// A job that is a repeat is left out, and the rest is stored. If the transaction's own messages make it [a repeat
+    /// as a whole](Transaction::append), no job is added.
     ///
     /// # Errors
-    /// Fails if the store cannot be read or written.
-    pub fn cancel(&self, id: &str) -> Result<bool> {
-        self.0.shared.change(|state| state.cancel(id))
+    /// Fails in the same cases as [`add`](Self::add) and [`Transaction::commit`].
+    pub fn add_with(&self, transaction: Transaction<'_>, jobs: &[NewJob<'_>]) -> Result<Committed> {
+        let store = &self.0.shared.store;
+        self.0.shared.run(|state, now| {
+            state.ledger.turn_wheel(store, now.wall)?;
+            state.ledger.add(store, transaction, jobs, now.wall)
+        })
     }
 
+    /// Adds an occurrence of `job` whenever one is due, for as long as the queue is open. It replaces any recurring job
+    /// with the same name.
+    ///
+    /// Call this each time that the queue is opened. The store keeps only the time of the last occurrence, together
+    /// with that occurrence, so none is added twice.
+    ///
+    /// # Errors
+    /// Fails if the job has no future occurrence, or its message is one that [`add`](Self::add) refuses.
+    pub fn recur(&self, job: Recurring) -> Result<()> {
+        self.0.shared.run(|state, now| state.recur(job, now))
+    }
+
+    /// Stops a recurring job, and forgets its last occurrence. Occurrences that have been added still run. Returns
+    /// false if there is no such job.
+    ///
+    /// # Errors
+    /// Fails if the store cannot be written.
+    pub fn stop_recurring(&self, name: &str) -> Result<bool> {
+        self.0.shared.run(|state, now| state.stop_recurring(name, now))
+    }
+}
+
+/// Taking jobs.
+impl WorkQueue {
     /// Waits for a job and leases it. Returns `None` once the queue has been [shut down](Self::shutdown).
     ///
     /// # Errors
-    /// Fails if the store is closed, or cannot be read or written.
+    /// Fails if the store is closed, or cannot be read or written. A full disk or budget is no error.
     pub fn take(&self) -> Result<Option<Lease>> {
         unless_shut_down(self.take_timeout(Duration::MAX))
     }
@@ -97,114 +197,188 @@ impl WorkQueue {
     /// # Errors
     /// Fails in the same cases as [`take`](Self::take), and with [`ShutDown`](ErrorKind::ShutDown) after a shutdown.
     pub fn take_timeout(&self, timeout: Duration) -> Result<Option<Lease>> {
-        let mut taken = self.try_take(false)?;
-        let deadline = (taken.is_none()).then(|| Instant::now().checked_add(timeout)).flatten();
-        while taken.is_none() && deadline.is_none_or(|deadline| Instant::now() < deadline) {
-            let listener = self.0.shared.work.0.listen();
-            taken = self.try_take(true)?;
-            if taken.is_none() {
-                wait(listener, deadline);
-                taken = self.try_take(false)?;
+        let (shared, mut deadline, mut listener) = (&self.0.shared, None, None);
+        loop {
+            match shared.take(listener.is_some())? {
+                Step::Leased(job, ticket) => return Ok(Some(Lease::new(shared.clone(), job, ticket))),
+                Step::Unfinished => thread::yield_now(),
+                Step::Idle => {
+                    let deadline = *deadline.get_or_insert_with(|| Instant::now().checked_add(timeout));
+                    match listener.take() {
+                        Some(listener) => _ = wait(listener, deadline),
+                        None if deadline.is_some_and(|deadline| Instant::now() >= deadline) => return Ok(None),
+                        // Listen, and then look once more, so that no wake-up is missed.
+                        None => listener = Some(shared.work.0.listen()),
+                    }
+                }
             }
         }
-        Ok(taken)
     }
 
-    /// The async version of [`take`](Self::take), which works on any executor. Dropping the future loses no job. While
-    /// jobs are available the future is immediately ready, so it does not yield to other tasks.
+    /// The async version of [`take`](Self::take), which works on any executor. Dropping the future loses no job, and
+    /// uses no attempt.
+    ///
+    /// In a cluster or under a disk budget, where a write can take long, the queue's futures leave their work to its
+    /// upkeep thread.
     ///
     /// # Errors
     /// Fails in the same cases as [`take`](Self::take).
     pub async fn take_async(&self) -> Result<Option<Lease>> {
-        let mut taken = self.try_take(false);
-        while matches!(taken, Ok(None)) {
-            let listener = self.0.shared.work.0.listen();
-            taken = self.try_take(true);
-            if matches!(taken, Ok(None)) {
-                listener.await;
+        if self.0.async_takes.fetch_add(1, Ordering::Relaxed).is_multiple_of(TAKES_PER_YIELD) {
+            yield_now().await;
+        }
+        let mut listener = None;
+        loop {
+            let will_wait = listener.is_some();
+            // The lease is created together with its record, so that it is handed back if this future is dropped.
+            let step = self.0.shared.start(move |shared| {
+                Ok(match shared.take(will_wait)? {
+                    Step::Leased(job, ticket) => Ok(Lease::undelivered(shared.clone(), job, ticket)),
+                    step => Err(step),
+                })
+            });
+            match step.await {
+                Ok(Ok(lease)) => return Ok(Some(lease.delivered())),
+                Ok(Err(Step::Unfinished)) => yield_now().await,
+                Ok(Err(_)) => match listener.take() {
+                    Some(listener) => listener.await,
+                    None => listener = Some(self.0.shared.work.0.listen()),
+                },
+                Err(error) => return unless_shut_down(Err(error)),
             }
         }
-        unless_shut_down(taken)
     }
+}
 
-    fn try_take(&self, will_wait: bool) -> Result<Option<Lease>> {
-        Ok(self.0.shared.take(will_wait)?.map(|job| Lease::new(self.0.shared.clone(), job)))
-    }
-
+/// Looking at jobs.
+impl WorkQueue {
     /// Returns the number of jobs in each state.
     ///
     /// # Errors
     /// Fails if the store cannot be read.
     pub fn counts(&self) -> Result<Counts> {
-        self.0.shared.change(|state| state.counts())
+        self.0.shared.run(|state, now| state.ledger.counts(&self.0.shared.store, now.wall))
     }
 
-    /// Iterates over the dead letters that can still be [redriven](Self::redrive).
+    /// Returns the job with this [id](Job::id), with its state, attempts and last error. If several jobs have had the
+    /// id, that is the open one, or else the one that ended last.
     ///
-    /// A dead letter keeps the job's body, keys, tag and properties. Two kinds of job are too large to be copied, and
-    /// become dead letters at once: a job with over 31,000 bytes of properties keeps only those that fit, and a job
-    /// within 2,500 bytes of the segment size loses its body. The [error](Job::last_error) then gives the offset of the
-    /// complete message.
-    ///
-    /// If a few dead letters or open jobs hold back retention, the queue copies them to the end of the log. A reader of
-    /// the dead-letter topic can therefore see a job twice until the older copy is deleted. These copies add at most
-    /// half to what is otherwise written.
-    pub fn dead_letters(&self) -> impl Iterator<Item = Result<Job>> + use<> {
-        let mut reader = self.0.shared.change(|state| state.lanes.read(&self.0.shared.store, DEAD));
-        std::iter::from_fn(move || next_job(&mut reader).transpose())
-    }
-
-    /// Makes all dead letters ready again, with their attempt counts reset. Returns the number of jobs moved.
+    /// An ended job is known until retention deletes its last record. Its body is empty if retention has deleted that
+    /// first.
     ///
     /// # Errors
-    /// Fails if the store cannot be read or written. Each job is then either still a dead letter or ready.
-    pub fn redrive(&self) -> Result<u64> {
-        let Handle { shared, options, .. } = &*self.0;
-        let end = shared.change(|state| {
-            state.redrives += 1;
-            state.lanes.lane(DEAD).end
-        });
-        let batch = || shared.change(|state| state.lanes.redrive(&shared.store, end, options.now().wall));
-        let sent = std::iter::repeat_with(batch).take_while(|sent| !matches!(sent, Ok(0))).sum();
-        shared.change(|state| state.redrives -= 1);
-        sent
+    /// Fails if the store cannot be read.
+    pub fn job(&self, id: &str) -> Result<Option<Job>> {
+        let store = &self.0.shared.store;
+        self.0.shared.run(|state, now| Ok(state.ledger.find(store, id)?.map(|job| job.seen_at(now.wall))))
     }
 
-    /// Stops leasing jobs, and waits until every current lease has been ended or has expired. Returns false if leases
-    /// remain after `timeout`.
-    pub fn shutdown(&self, timeout: Duration) -> bool {
+    /// Waits until the job with this id has been acknowledged, cancelled or discarded, or is dead. Returns the job like
+    /// [`job`](Self::job). If `timeout` passes first, the job's state is still [open](JobState::is_open).
+    ///
+    /// # Errors
+    /// Fails if the store is closed or cannot be read.
+    pub fn wait(&self, id: &str, timeout: Duration) -> Result<Option<Job>> {
         let deadline = Instant::now().checked_add(timeout);
-        while let Some(listener) = self.begin_shutdown() {
-            if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
-                return false;
+        loop {
+            let (job, listener) = watch(&self.0.shared, id)?;
+            if !listener.is_some_and(|listener| wait(listener, deadline)) {
+                return Ok(job);
             }
-            wait(listener, deadline);
         }
-        true
     }
 
-    /// The async version of [`shutdown`](Self::shutdown), which works on any executor and has no timeout.
-    pub async fn shutdown_async(&self) {
-        while let Some(listener) = self.begin_shutdown() {
+    /// The async version of [`wait`](Self::wait), which works on any executor and has no timeout.
+    ///
+    /// # Errors
+    /// Fails in the same cases as [`wait`](Self::wait).
+    pub async fn wait_async(&self, id: &str) -> Result<Option<Job>> {
+        loop {
+            let id = id.to_owned();
+            let (job, listener) = self.0.shared.start(move |shared| watch(shared, &id)).await?;
+            let Some(listener) = listener else { return Ok(job) };
+            drop(job);
             listener.await;
         }
     }
 
-    /// Stops leasing jobs. Returns a listener that is notified when a lease may have ended, or `None` if no leases
-    /// remain.
-    fn begin_shutdown(&self) -> Option<EventListener> {
-        let shared = &self.0.shared;
-        shared.stop_handing_out();
-        Some(shared.drained.listen()).filter(|_| !shared.is_drained())
+    /// Iterates over the open jobs and dead letters that `filter` selects, as they were at this call. Their order is
+    /// unspecified.
+    pub fn jobs(&self, filter: &Filter) -> impl Iterator<Item = Result<Job>> + use<> {
+        let store = self.0.shared.store.clone();
+        flatten(self.0.shared.run(|state, now| state.ledger.select(store, filter.clone(), now.wall)))
     }
 
-    /// Does all pending upkeep on the calling thread, for tests that use a manual clock and so have no upkeep thread.
-    #[doc(hidden)]
-    pub fn tick(&self) -> Result<()> {
-        self.0.shared.change(|state| {
-            while state.upkeep()? {}
-            state.release_records()
-        })
+    /// Iterates over the dead letters that can still be [redriven](Self::redrive).
+    ///
+    /// A dead letter keeps the job's body, keys, tag and properties. Two kinds of job are too large to be copied to the
+    /// dead-letter topic: one with over 31,000 bytes of properties, and one within 2,500 bytes of the segment size.
+    /// They are listed here like any other, but their messages stay where they are and hold back retention.
+    ///
+    /// If a few dead letters or open jobs hold back retention or a disk budget, the queue copies them to the end of the
+    /// log. A reader of the dead-letter topic can therefore see a job twice until the older copy is deleted. These
+    /// copies add at most half to what is otherwise written.
+    pub fn dead_letters(&self) -> impl Iterator<Item = Result<Job>> + use<> {
+        self.jobs(&Filter::new().state(JobState::Dead))
+    }
+}
+
+/// Changing jobs.
+///
+/// These methods fail if the store cannot be read or written, and each job has then either been changed or not. If the
+/// error is a lack of room, the changes hold while the queue is open, and are recorded once there is room.
+#[allow(clippy::missing_errors_doc, reason = "the block's docs give them for all methods")]
+impl WorkQueue {
+    /// Makes a job ready now, if it is a dead letter or is waiting for its due time. Returns false otherwise.
+    ///
+    /// A dead letter starts again with no attempts. It stays dead while a newer job with its id is open.
+    pub fn retry(&self, id: &str) -> Result<bool> {
+        Ok(self.retry_all(&Filter::new().id(id))? > 0)
+    }
+
+    /// Cancels a job that is waiting to run, whether it was added or appended. Returns true if the job now never runs
+    /// again, and false if it is leased, dead, ended or unknown.
+    pub fn cancel(&self, id: &str) -> Result<bool> {
+        Ok(self.cancel_all(&Filter::new().id(id))? > 0)
+    }
+
+    /// Removes a job in any state, also a dead letter. If it is leased, the worker is not interrupted, but its lease
+    /// has [ended](ErrorKind::LeaseEnded). Returns false if the job has ended or is unknown.
+    pub fn discard(&self, id: &str) -> Result<bool> {
+        Ok(self.discard_all(&Filter::new().id(id))? > 0)
+    }
+
+    /// [Retries](Self::retry) the jobs that `filter` selects, and returns how many it has changed.
+    pub fn retry_all(&self, filter: &Filter) -> Result<u64> {
+        self.act(Action::Retry, filter)
+    }
+
+    /// [Cancels](Self::cancel) the jobs that `filter` selects, and returns how many it has changed.
+    pub fn cancel_all(&self, filter: &Filter) -> Result<u64> {
+        self.act(Action::Cancel, filter)
+    }
+
+    /// [Discards](Self::discard) the jobs that `filter` selects, and returns how many it has changed.
+    pub fn discard_all(&self, filter: &Filter) -> Result<u64> {
+        self.act(Action::Discard, filter)
+    }
+
+    /// [Retries](Self::retry) all dead letters, and returns how many it has made ready.
+    pub fn redrive(&self) -> Result<u64> {
+        self.retry_all(&Filter::new().state(JobState::Dead))
+    }
+
+    fn act(&self, action: Action, filter: &Filter) -> Result<u64> {
+        let shared = &self.0.shared;
+        let act = |jobs| shared.run(|state, now| state.ledger.act(&shared.store, action, jobs, filter, now.wall));
+        let count = act_on_all(self.jobs(filter), act);
+        shared.announce_ends();
+        if count.as_ref().is_ok_and(|&count| count > 0) {
+            let record =
+                |state: &mut State| state.ledger.record_all(&shared.store).map(|()| state.ledger.position_saver());
+            shared.run(|state, _| record(state))?()?;
+        }
+        count
     }
 }
 
@@ -212,16 +386,33 @@ impl Drop for Handle {
     fn drop(&mut self) {
         self.shared.end_upkeep();
         drop(self.upkeep.take().map(JoinHandle::join));
-        // Commit the lanes' positions one last time. If that fails, the next open merely replays more of the journal.
-        drop(self.shared.change(|state| state.release_records()));
+        // Move the groups one last time. If that fails, the next opening merely replays more of the journal.
+        let store = &self.shared.store;
+        drop(self.shared.run(|state, _| state.ledger.resume(store).and_then(|()| state.ledger.release(store))));
     }
 }
 
-fn wait(listener: EventListener, deadline: Option<Instant>) {
-    match deadline {
-        Some(deadline) => _ = listener.wait_deadline(deadline),
-        None => listener.wait(),
+/// Records that the current leases are no attempts if the process ends.
+fn abandon_leases(shared: &Shared) {
+    let recorded = shared.run(|state, _| {
+        state.is_shut_down = true;
+        state.abandon_leases();
+        // The store may be closed next, so leave the group exactly after the jobs that have been taken.
+        if state.ledger.has_deferred_moves { state.ledger.release(&shared.store) } else { Ok(()) }
+    });
+    if let Err(cause) = recorded {
+        tracing::debug!(%cause, "the shutdown could not be recorded, so unfinished leases will count as attempts");
     }
+}
+
+/// Looks a job up. If it is open, also returns a listener that is notified when it may have ended.
+fn watch(shared: &Shared, id: &str) -> Result<(Option<Job>, Option<EventListener>)> {
+    shared.run(|state, now| {
+        let job = state.ledger.find(&shared.store, id)?.map(|job| job.seen_at(now.wall));
+        let open = job.as_ref().filter(|job| job.state().is_open());
+        let listener = open.map(|job| shared.check_open().map(|()| shared.end_of(job.stamp.number).listen()));
+        Ok((job, listener.transpose()?))
+    })
 }
 
 fn unless_shut_down(taken: Result<Option<Lease>>) -> Result<Option<Lease>> {

@@ -1,109 +1,143 @@
-//! Builds the records that a work queue writes: a copy of a job with a new stamp, or a note that holds only a stamp.
+//! Builds the records that a work queue writes: a *copy* of a job with a new stamp, or a *note*, which holds a stamp
+//! and points at the message with the job's contents.
 
 use std::borrow::Cow;
 
-use mqsilo::Message;
+use mqsilo::{Message, PhysicalOffset, StoredMessage, Timestamp};
 
-use crate::job::{Job, JobState, LAST_ERROR, STAMP, Stamp};
+use crate::job::LAST_ERROR;
+use crate::lanes::{JOURNAL, LaneId, Names};
+use crate::stamp::{STAMP, Stamp};
 
 const UNIQ_KEY: &str = "UNIQ_KEY";
 const UNIT_CRC: &str = "__CRC32#";
 /// The property in which RocketMQ stores a dead letter's original topic.
 const ORIGIN: &str = "RETRY_TOPIC";
+/// The property of a note about a recurring job. It holds the name and, unless the job was stopped, the time in
+/// milliseconds up to which its occurrences have been added.
+const RECURRING: &str = "MQSILO_RECURRING";
+/// The property of a note which stands in for a move of the group past the job's message in the topic.
+pub(crate) const TAKEN: &str = "MQSILO_TAKEN";
+/// The property of a note which says that the group's positions include all earlier notes with [`TAKEN`].
+pub(crate) const MOVED: &str = "MQSILO_MOVED";
 const MAX_ERROR_BYTES: usize = 1000;
+/// A longer id is left out of notes, which must fit in the smallest segment.
+const MAX_NOTED_ID_BYTES: usize = 1000;
 /// The limit on a job's own properties. The format allows 32,767 bytes, and the rest is reserved for the properties
 /// that the work queue adds to a copy.
-const MAX_PROPERTY_BYTES: usize = 31_000;
+pub(crate) const MAX_PROPERTY_BYTES: usize = 31_000;
+/// An upper bound on the bytes that a record takes besides the job's contents, id and error.
+const OVERHEAD_BYTES: usize = 450;
+
+type Property<'a> = (Cow<'a, str>, Cow<'a, str>);
 
 pub(crate) struct Record<'a> {
-    pub(crate) lane: u32,
-    pub(crate) stamp: Stamp,
-    job: Option<&'a Job>,
-    properties: Vec<(Cow<'a, str>, Cow<'a, str>)>,
-    dedup_id: Option<String>,
-    pub(crate) has_body: bool,
+    pub(crate) lane: LaneId,
+    /// The name and the value of the property that says what the record means.
+    meaning: (&'static str, String),
+    attempts: u32,
+    /// True if the record has the property [`TAKEN`].
+    pub(crate) takes_job: bool,
+    id: Option<&'a str>,
+    error: Option<&'a str>,
+    contents: Option<(&'a StoredMessage, Vec<Property<'a>>)>,
 }
 
 impl<'a> Record<'a> {
-    /// Creates a record that holds only a stamp. It has no job id or keys, so it does not appear in a trace of the job.
-    pub(crate) fn note(lane: u32, stamp: Stamp) -> Self {
-        let properties = vec![(STAMP.into(), stamp.to_string().into())];
-        Self { lane, stamp, job: None, properties, dedup_id: None, has_body: false }
+    fn new(lane: LaneId, property: &'static str, value: String) -> Self {
+        Self { lane, meaning: (property, value), attempts: 0, takes_job: false, id: None, error: None, contents: None }
     }
 
-    /// Creates a record that copies `job` to `lane` with a new stamp. The body is omitted for an acknowledgement or a
-    /// cancellation. If the job's [properties are too large](properties_fit), those that do not fit are dropped.
-    pub(crate) fn copy(lane: u32, job: &'a Job, stamp: Stamp) -> Self {
-        let has_body = !matches!(stamp.state, JobState::Acknowledged | JobState::Cancelled);
-        let mut record = Self { job: Some(job), has_body, ..Self::note(lane, stamp) };
-        let mut room = MAX_PROPERTY_BYTES;
-        let fits =
-            |pair: &(Cow<'_, str>, Cow<'_, str>)| room.checked_sub(len_of(pair)).map(|left| room = left).is_some();
-        record.properties.extend(own_properties(job).filter(fits));
-        record.properties.extend(job.last_error().map(|error| (LAST_ERROR.into(), error)));
-        if record.properties.iter().all(|(name, _)| name != UNIQ_KEY) {
-            record.properties.push((UNIQ_KEY.into(), job.message.offset_msg_id().to_string().into()));
-        }
-        record
+    /// Creates a note that the job whose contents are at `body` has the state `stamp`.
+    pub(crate) fn note(lane: LaneId, stamp: &Stamp, body: PhysicalOffset) -> Self {
+        Self { attempts: stamp.attempts, ..Self::new(lane, STAMP, stamp.text(Some(body))) }
     }
 
-    pub(crate) fn with_error(self, error: &str) -> Self {
-        let clean = error.chars().map(|letter| if letter.is_control() && letter != '\n' { ' ' } else { letter });
-        let mut len = 0;
-        let fits = |letter: &char| {
-            len += letter.len_utf8();
-            len <= MAX_ERROR_BYTES
-        };
-        self.with(LAST_ERROR, clean.take_while(fits).collect())
+    /// Creates a copy of `message` with a new stamp.
+    pub(crate) fn copy(lane: LaneId, stamp: &Stamp, message: &'a StoredMessage) -> Self {
+        let contents = Some((message, own_properties(message).filter(|(name, _)| name != UNIQ_KEY).collect()));
+        Self { attempts: stamp.attempts, contents, ..Self::new(lane, STAMP, stamp.text(None)) }
     }
 
-    pub(crate) fn with_origin(self, topic: &str) -> Self {
-        self.with(ORIGIN, topic.to_owned())
+    /// Creates a note that the occurrences of a recurring job have been added up to `last`, or that it was stopped.
+    pub(crate) fn of_recurring(name: &str, last: Option<Timestamp>) -> Self {
+        Self::new(
+            JOURNAL,
+            RECURRING,
+            last.map_or_else(|| name.to_owned(), |last| format!("{name} {}", last.as_millis())),
+        )
     }
 
-    /// Replaces the record's id with a dedup id that is unique to this attempt. The store skips a transaction in which
-    /// all dedup ids are duplicates, so this ensures that the record is stored even if the caller's messages are all
-    /// duplicates.
-    pub(crate) fn with_new_id(mut self) -> Self {
-        let Stamp { subject, attempts, .. } = self.stamp;
-        self.dedup_id = Some(format!("MQSILO_ACK_{subject}_{attempts}"));
-        self.with(UNIQ_KEY, String::new())
+    /// Creates a note with the property [`MOVED`].
+    pub(crate) fn of_move() -> Self {
+        Self::new(JOURNAL, MOVED, "1".to_owned())
     }
 
-    /// Sets the property `name` to `value`, or removes the property if `value` is empty.
-    fn with(mut self, name: &'static str, value: String) -> Self {
-        self.properties.retain(|(own, _)| own != name);
-        self.properties.extend((!value.is_empty()).then(|| (name.into(), value.into())));
-        self
+    /// Adds the job's id and its last error. Lookups and traces find the record by that id.
+    pub(crate) fn about(self, id: &'a str, error: Option<&'a str>) -> Self {
+        Self { id: Some(id).filter(|id| self.contents.is_some() || id.len() <= MAX_NOTED_ID_BYTES), error, ..self }
     }
 
-    pub(crate) fn message<'m>(&'m self, topic: &'m str, queue_id: u32) -> Message<'m> {
-        let mut message = match self.job.map(Job::message).filter(|_| self.has_body) {
-            Some(first) => Message::new(topic, first.body())
-                .flag(first.flag())
-                .sys_flag(first.sys_flag())
-                .born_at(first.born_timestamp())
-                .born_host(first.born_host()),
+    pub(crate) fn message<'m>(&'m self, names: &'m Names) -> Message<'m> {
+        let (topic, queue_id) = names.queue_of(self.lane);
+        let mut message = match &self.contents {
+            Some((first, properties)) => {
+                let message = Message::new(topic, first.body())
+                    .flag(first.flag())
+                    .sys_flag(first.sys_flag())
+                    .born_at(first.born_timestamp())
+                    .born_host(first.born_host());
+                let is_replaced = |name: &str| self.lane == LaneId::Dead && name == ORIGIN && !names.topic.is_empty();
+                let kept = properties.iter().filter(|(name, _)| !is_replaced(name));
+                kept.fold(message, |message, (name, value)| message.property(name, value))
+            }
             None => Message::new(topic, ""),
         };
-        message =
-            message.queue(queue_id).reconsume_times(self.stamp.attempts.try_into().unwrap_or(i32::MAX)).copied(true);
-        message = self.properties.iter().fold(message, |message, (name, value)| message.property(name, value));
-        self.dedup_id.iter().fold(message, |message, id| message.dedup_id(id))
+        message = message.property(self.meaning.0, &self.meaning.1);
+        let origin = Some(&*names.topic).filter(|_| self.lane == LaneId::Dead);
+        let taken = self.takes_job.then_some("1");
+        for (name, value) in [(UNIQ_KEY, self.id), (TAKEN, taken), (LAST_ERROR, self.error), (ORIGIN, origin)] {
+            if let Some(value) = value.filter(|value| !value.is_empty()) {
+                message = message.property(name, value);
+            }
+        }
+        message.queue(queue_id).reconsume_times(self.attempts.try_into().unwrap_or(i32::MAX)).copied(true)
     }
 }
 
-/// Returns true if all of the job's properties fit in a copy of the job.
-pub(crate) fn properties_fit(job: &Job) -> bool {
+/// Returns an upper bound on the size of a note with this id and error.
+pub(crate) fn note_bytes(id: &str, error: Option<&str>) -> usize {
+    OVERHEAD_BYTES + id.len().min(MAX_NOTED_ID_BYTES) + error.map_or(0, str::len)
+}
+
+/// Parses a note that [`Record::of_recurring`] has built.
+pub(crate) fn read_recurring(record: &StoredMessage) -> Option<(String, Option<Timestamp>)> {
+    let text = record.property(RECURRING)?;
+    match text.split_once(' ') {
+        Some((name, last)) => Some((name.to_owned(), Some(Timestamp::from_millis(last.parse().ok()?)))),
+        None => Some((text.into_owned(), None)),
+    }
+}
+
+/// Returns as much of an error as is stored, without the control characters that the format reserves.
+pub(crate) fn storable_error(error: &str) -> Option<String> {
+    let clean = error.chars().map(|letter| if letter.is_control() && letter != '\n' { ' ' } else { letter });
+    let mut len = 0;
+    let fits = |letter: &char| {
+        len += letter.len_utf8();
+        len <= MAX_ERROR_BYTES
+    };
+    Some(String::from_iter(clean.take_while(fits))).filter(|error| !error.is_empty())
+}
+
+/// Returns true if all of the message's properties fit in a copy.
+pub(crate) fn properties_fit(message: &StoredMessage) -> bool {
     // Fast path: even if every byte is invalid UTF-8 and becomes a 3-byte replacement character, the properties fit.
-    3 * job.message.raw_properties().len() <= MAX_PROPERTY_BYTES
-        || own_properties(job).map(|pair| len_of(&pair)).sum::<usize>() <= MAX_PROPERTY_BYTES
+    3 * message.raw_properties().len() <= MAX_PROPERTY_BYTES
+        || own_properties(message).map(|(name, value)| name.len() + value.len() + 2).sum::<usize>()
+            <= MAX_PROPERTY_BYTES
 }
 
-fn own_properties(job: &Job) -> impl Iterator<Item = (Cow<'_, str>, Cow<'_, str>)> {
-    job.message.properties().filter(|(name, _)| ![STAMP, LAST_ERROR, UNIT_CRC].contains(&&**name))
-}
-
-fn len_of((name, value): &(Cow<'_, str>, Cow<'_, str>)) -> usize {
-    name.len() + value.len() + 2
+fn own_properties(message: &StoredMessage) -> impl Iterator<Item = Property<'_>> {
+    message.properties().filter(|(name, _)| ![STAMP, LAST_ERROR, UNIT_CRC].contains(&&**name))
 }

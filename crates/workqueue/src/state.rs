@@ -1,115 +1,178 @@
-//! A work queue's in-memory state, which a single lock protects. The state changes only after the transaction that
-//! records the change has committed.
+//! The state of an open work queue, which a single lock protects: the ledger of its jobs, and what only a running queue
+//! has, such as leases and the definitions of recurring jobs.
 
-mod allowance;
+mod choosing;
 mod leasing;
-mod scheduling;
-mod upkeep;
+mod occurrences;
 
-use std::ops::Range;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use mqsilo::{Reader, Store, Timestamp};
+use foldhash::HashMap;
+use mqsilo::{JOBS_PREFIX, PhysicalOffset, Store, Timestamp};
 
-use self::allowance::Allowance;
+pub(crate) use self::choosing::Step;
+use self::choosing::Turns;
+use self::leasing::Held;
 pub(crate) use self::leasing::{Ending, Ticket};
-use crate::active::Active;
-use crate::job::{DEAD_PREFIX, JOBS_PREFIX, JobState};
-use crate::lanes::{DEAD, DUE, Lanes, next_intact};
-use crate::options::between;
+use self::occurrences::Occurrences;
+use crate::lanes::Names;
+use crate::ledger::Ledger;
+use crate::options::{Now, between, is_clock_corrected};
 use crate::{Error, Options, Result};
-
-/// The number of jobs that a work queue has in each state.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Counts {
-    /// The number of jobs that are due, and are waiting for a worker or for their ordering key.
-    pub ready: u64,
-    /// The number of jobs that are leased to workers.
-    pub leased: u64,
-    /// The number of jobs that are not yet due, including those waiting for a retry.
-    pub scheduled: u64,
-    /// The number of dead letters that can be redriven.
-    pub dead: u64,
-    /// How long the oldest ready job has been due, or `None` if no job is ready.
-    pub oldest_ready_age: Option<Duration>,
-}
 
 #[derive(Debug)]
 pub(crate) struct State {
     store: Arc<Store>,
     options: Options,
-    topic: String,
-    /// Reads new jobs from the work queue's topic.
-    pub(crate) source: Reader,
-    pub(crate) lanes: Lanes,
-    active: Active,
-    /// The time range in which no job is due to leave its lane of the timing wheel. While the clock is within it, the
-    /// lanes need not be scanned.
-    wheel_idle: Range<Timestamp>,
-    allowance: Allowance,
-    /// The number of redrives in progress. While it is not zero, upkeep does not copy dead letters to the end of their
-    /// lane, where a redrive would miss them.
-    pub(crate) redrives: usize,
+    pub(crate) ledger: Ledger,
+    /// The current leases, by the job's number.
+    leases: HashMap<u64, Held>,
+    /// The deadline and the job's number of each lease.
+    deadlines: BTreeSet<(Duration, u64)>,
+    /// The number of leases so far.
+    last_serial: u64,
+    last_leased_at: Timestamp,
+    turns: Turns,
+    occurrences: Occurrences,
+    /// The store's count of deleted topics, when the queue last checked that none of them was its own.
+    deletion_count: u64,
+    /// The time of the last operation.
+    now: Now,
+    /// How far the ledger had written when it last released old records.
+    released_at: PhysicalOffset,
+    /// The number of operations since then that found no room for their records.
+    unrecorded: usize,
     pub(crate) is_shut_down: bool,
 }
 
 impl State {
     pub(crate) fn open(store: &Arc<Store>, topic: &str, group: &str, options: &Options) -> Result<Self> {
-        let lanes = Lanes::open(store, group)?;
-        if topic.starts_with(JOBS_PREFIX) || topic.strip_prefix(DEAD_PREFIX) == Some(group) {
+        let handle = store.group(group)?;
+        let (names, topics) = Names::of(&handle)?;
+        if topic.starts_with(JOBS_PREFIX) || topic == names.dead {
             return Err(Error::invalid(format!("the topic {topic:?} holds a work queue's own records")));
         }
-        if let Some(other) = lanes.other_topics().into_iter().find(|other| other != topic) {
+        if let Some(other) = topics.into_iter().find(|other| other != topic) {
             let cause = format!("the group {group} reads the topic {other:?}; a work queue needs a group of its own");
             return Err(Error::invalid(cause));
         }
-        [topic, &lanes.jobs_topic, &lanes.dead_topic].into_iter().try_for_each(|it| lanes.group.subscribe(it))?;
-        Ok(Self {
+        // This checks the topic's name, and that the store can be written, before anything else is changed.
+        match handle.subscribe(topic) {
+            Err(error) if error.kind() != mqsilo::ErrorKind::DiskFull => return Err(error.into()),
+            _ => {}
+        }
+        let (names, deletion_count) = (Names { topic: topic.to_owned(), ..names }, store.deletion_count());
+        let ledger = Ledger::load(store, handle, names, options.ordered_by_key, options.max_in_memory)?;
+        ledger.subscribe()?;
+        let mut state = Self {
             store: store.clone(),
             options: options.clone(),
-            topic: topic.to_owned(),
-            source: lanes.group.read_topic(topic),
-            active: Active::read(store, &lanes, options.ordered_by_key)?,
-            lanes,
-            wheel_idle: Range::default(),
-            allowance: Allowance::new(store),
-            redrives: 0,
+            released_at: ledger.written_to,
+            ledger,
+            leases: HashMap::default(),
+            deadlines: BTreeSet::new(),
+            last_serial: 0,
+            last_leased_at: Timestamp::MIN,
+            turns: Turns::default(),
+            occurrences: Occurrences::default(),
+            deletion_count,
+            now: Now { wall: Timestamp::MAX, steady: Duration::ZERO },
+            unrecorded: 0,
             is_shut_down: false,
-        })
+        };
+        state.run(|state, now| {
+            state.end_orphaned_leases(now);
+            state.ledger.release(store)
+        })?;
+        Ok(state)
+    }
+
+    /// Runs one operation: first makes sure that the ledger matches the store, and afterwards records the changes.
+    pub(crate) fn run<T>(&mut self, operation: impl FnOnce(&mut Self, Now) -> Result<T>) -> Result<T> {
+        let now = self.options.now();
+        self.reload_if_stale(now)?;
+        if is_clock_corrected(std::mem::replace(&mut self.now, now).wall, now.wall) {
+            self.correct_delays(now.wall);
+        }
+        self.ledger.active.advance(now.wall);
+        let outcome = operation(self, now)?;
+        self.ledger.flush(&self.store)?;
+        // A fast queue must not wait for its upkeep thread to release what it has finished, or it could fill a budget.
+        self.unrecorded += usize::from(self.ledger.shortage().is_some());
+        let written = self.ledger.written_to.get().saturating_sub(self.released_at.get());
+        if (written > self.ledger.batch_bytes as u64 || self.unrecorded > self.ledger.changes_between_tries())
+            && let Err(cause) = self.release(now)
+        {
+            tracing::warn!(%cause, "the work queue could not release its old records, and will try again");
+        }
+        Ok(outcome)
+    }
+
+    /// Loads the ledger again if a write may have left it different from the store, or one of its topics was deleted.
+    fn reload_if_stale(&mut self, now: Now) -> Result<()> {
+        let deletion_count = self.store.deletion_count();
+        let has_lost_topic = deletion_count != self.deletion_count && !self.ledger.is_subscribed();
+        if self.ledger.is_stale || has_lost_topic {
+            let (group, names) = (self.ledger.lanes.group.clone(), self.ledger.lanes.names.clone());
+            let ledger =
+                Ledger::load(&self.store, group, names, self.options.ordered_by_key, self.options.max_in_memory)?;
+            ledger.subscribe()?;
+            self.ledger = ledger;
+            if has_lost_topic {
+                self.restore_leases()?;
+            }
+            self.end_orphaned_leases(now);
+            self.occurrences.reconsider();
+        }
+        self.deletion_count = deletion_count;
+        Ok(())
+    }
+
+    fn correct_delays(&mut self, now: Timestamp) {
+        for stamp in Vec::from_iter(self.ledger.active.iter().filter_map(|entry| entry.stamp.corrected(now))) {
+            self.ledger.change(stamp.number, |entry| entry.stamp = stamp);
+        }
+        self.occurrences.reconsider();
+    }
+
+    /// Does a bounded amount of the work that time brings. Returns true if more may be left.
+    pub(crate) fn upkeep(&mut self, now: Now) -> Result<bool> {
+        self.end_expired_leases(now);
+        self.ledger.turn_wheel(&self.store, now.wall)?;
+        self.add_occurrences(now);
+        Ok(self.next_change().is_zero())
+    }
+
+    /// Does a bounded amount of the work that lets the store drop old segments. Returns true if more may be left.
+    pub(crate) fn release(&mut self, now: Now) -> Result<bool> {
+        self.unrecorded = 0;
+        self.released_at = self.ledger.written_to;
+        let has_expired = match self.options.keep_dead_for {
+            Some(time) => self.ledger.expire_dead_letters(&self.store, time, now.wall)?,
+            None => false,
+        };
+        self.ledger.turn_wheel(&self.store, now.wall)?;
+        // Release first, because the copies may need the room.
+        self.ledger.release(&self.store)?;
+        let has_copied = self.ledger.copy_forward(&self.store, now.wall)?;
+        self.ledger.release(&self.store)?;
+        self.released_at = self.ledger.written_to;
+        Ok(has_expired || has_copied)
     }
 
     pub(crate) fn leased(&self) -> usize {
-        self.active.leased()
+        self.leases.len()
     }
 
-    pub(crate) fn counts(&mut self) -> Result<Counts> {
-        let now = self.options.now().wall;
-        let waiting = self.active.iter().map(|entry| entry.job.stamp).filter(|stamp| stamp.state == JobState::Waiting);
-        let (due, early): (Vec<_>, Vec<_>) = waiting.map(|stamp| stamp.due).partition(|&due| due <= now);
-        let in_wheel: u64 = self.lanes.of_wheel().into_iter().map(|lane| self.lanes.len(lane)).sum();
-        let oldest = [
-            next_intact(&mut self.lanes.group.read_topic(&self.topic))?.map(|message| message.store_timestamp()),
-            self.lanes.peek(&self.store, DUE)?.map(|job| job.stamp.due),
-            due.iter().copied().min(),
-        ];
-        Ok(Counts {
-            ready: self.lanes.group.lag(&self.topic)? + self.lanes.len(DUE) + due.len() as u64,
-            leased: self.leased() as u64,
-            scheduled: in_wheel.saturating_sub(self.lanes.cancelled()) + early.len() as u64,
-            dead: self.lanes.len(DEAD),
-            oldest_ready_age: oldest.into_iter().flatten().min().map(|since| between(since, now)),
-        })
-    }
-
-    /// Returns the time until the next lease expires or the next job becomes due. Returns zero if that has already
-    /// happened and has not been handled yet.
+    /// Returns the time from the last operation until the next lease expires or the next job becomes due. Returns zero
+    /// if that had already happened and has not been handled yet.
     pub(crate) fn next_change(&self) -> Duration {
-        let now = self.options.now();
-        let wheel = if self.wheel_idle.contains(&now.wall) { self.wheel_idle.end } else { now.wall };
-        let turn = self.active.next_eligible().map(|job| job.stamp.due).filter(|&due| due > now.wall);
-        let lease = self.active.first_to_expire().map_or(Duration::MAX, |entry| entry.deadline);
-        between(now.wall, turn.map_or(wheel, |turn| turn.min(wheel))).min(lease.saturating_sub(now.steady))
+        let now = self.now;
+        let due = self.ledger.active.next_due().unwrap_or(Timestamp::MAX);
+        let due = due.min(self.ledger.next_turn(now.wall)).min(self.occurrences.next_due(now));
+        let lease = self.deadlines.first().map_or(Duration::MAX, |&(deadline, _)| deadline);
+        between(now.wall, due).min(lease.saturating_sub(now.steady))
     }
 }

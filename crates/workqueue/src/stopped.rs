@@ -1,12 +1,129 @@
 //! Operations for an operator that work without opening the work queue, and so without knowing its options.
 
-use mqsilo::{PhysicalOffset, Store, Timestamp};
+use std::collections::BTreeSet;
 
-use crate::active::Active;
+use mqsilo::{JOBS_PREFIX, PhysicalOffset, Store, Timestamp};
+
 use crate::claim::Claim;
-use crate::job::JOBS_PREFIX;
-use crate::lanes::{DEAD, DUE, Lanes, next_job};
-use crate::{Error, Job, JobState, Result};
+use crate::lanes::Names;
+use crate::ledger::{Action, Ledger, act_on_all};
+use crate::options::MAX_IN_MEMORY;
+use crate::{Counts, Error, Filter, Job, JobState, Result};
+
+/// A work queue as it is stored, for tools that do not run its jobs. Each call reads the queue's state anew.
+///
+/// Reading works on a read-only store, also beside a process that runs the queue. Changing jobs needs a writable store
+/// in which the queue is not open.
+#[derive(Clone, Debug)]
+pub struct StoredQueue<'a> {
+    store: &'a Store,
+    group: mqsilo::Group,
+    names: Names,
+}
+
+#[allow(clippy::missing_errors_doc, reason = "the methods fail like those of `WorkQueue`, which they link to")]
+impl<'a> StoredQueue<'a> {
+    /// Returns the work queue of `group`. Fails if the group has none.
+    pub fn new(store: &'a Store, group: &str) -> Result<Self> {
+        Self::find(store, group)?.ok_or_else(|| Error::invalid(format!("the group {group} has no work queue")))
+    }
+
+    /// Returns every work queue of the store, sorted by group. Fails if the groups cannot be read.
+    pub fn all(store: &'a Store) -> Result<Vec<Self>> {
+        let names = store.topics().into_iter().chain(store.stats()?.groups.into_iter().map(|it| it.group));
+        let groups = BTreeSet::from_iter(names.filter_map(|name| Some(name.strip_prefix(JOBS_PREFIX)?.to_owned())));
+        let find = |group: &String| match Self::find(store, group) {
+            Err(error) if error.kind() == crate::ErrorKind::InvalidInput => None,
+            found => found.transpose(),
+        };
+        groups.iter().filter_map(find).collect()
+    }
+
+    /// Returns `None` if the group has not subscribed to the topics of a work queue. That is so in a copy of a store's
+    /// messages, which has the records but not the positions that show which of them are still current.
+    fn find(store: &'a Store, group: &str) -> Result<Option<Self>> {
+        let group = store.group(group)?;
+        let (names, _) = Names::of(&group)?;
+        let is_queue = group.topics().contains(&names.jobs) || !store.group(&names.jobs)?.topics().is_empty();
+        Ok(is_queue.then_some(Self { store, group, names }))
+    }
+
+    /// Returns the name of the queue's group.
+    pub fn group(&self) -> &str {
+        self.group.name()
+    }
+
+    /// Returns the queue's topic. It is empty if the topic was deleted, and the queue has not been opened since.
+    pub fn topic(&self) -> &str {
+        &self.names.topic
+    }
+
+    /// Like [`WorkQueue::counts`](crate::WorkQueue::counts). Jobs that an ended process had leased count as leased.
+    pub fn counts(&self) -> Result<Counts> {
+        self.load()?.counts_while_stopped(self.store, self.now())
+    }
+
+    /// Like [`WorkQueue::job`](crate::WorkQueue::job).
+    pub fn job(&self, id: &str) -> Result<Option<Job>> {
+        Ok(self.load()?.find(self.store, id)?.map(|job| job.seen_at(self.now())))
+    }
+
+    /// Like [`WorkQueue::jobs`](crate::WorkQueue::jobs).
+    pub fn jobs(&self, filter: &Filter) -> Result<impl Iterator<Item = Result<Job>> + use<'a>> {
+        self.load()?.select(self.store, filter.clone(), self.now())
+    }
+
+    /// Like [`WorkQueue::retry_all`](crate::WorkQueue::retry_all). Also fails if the queue is open.
+    pub fn retry_all(&self, filter: &Filter) -> Result<u64> {
+        self.act(Action::Retry, filter)
+    }
+
+    /// Like [`WorkQueue::cancel_all`](crate::WorkQueue::cancel_all). Also fails if the queue is open.
+    pub fn cancel_all(&self, filter: &Filter) -> Result<u64> {
+        self.act(Action::Cancel, filter)
+    }
+
+    /// Like [`WorkQueue::discard_all`](crate::WorkQueue::discard_all). Also fails if the queue is open.
+    pub fn discard_all(&self, filter: &Filter) -> Result<u64> {
+        self.act(Action::Discard, filter)
+    }
+
+    fn act(&self, action: Action, filter: &Filter) -> Result<u64> {
+        let (store, _claim) = (self.store, Claim::take(self.store, self.group())?);
+        let mut ledger = self.load()?;
+        ledger.subscribe()?;
+        let count = act_on_all(ledger.select(store, filter.clone(), self.now())?, |jobs| {
+            let count = ledger.act(store, action, jobs, filter, self.now())?;
+            ledger.release(store).map(|()| count)
+        })?;
+        ledger.record_all(store)?;
+        ledger.position_saver()().map(|()| count)
+    }
+
+    fn load(&self) -> Result<Ledger> {
+        Ledger::load(self.store, self.group.clone(), self.names.clone(), false, MAX_IN_MEMORY)
+    }
+
+    fn now(&self) -> Timestamp {
+        self.store.clock().wall()
+    }
+
+    fn open_jobs(self) -> Result<impl Iterator<Item = Result<OpenJob>> + use<'a>> {
+        let open = Filter::new().state(JobState::Ready).state(JobState::Scheduled);
+        let jobs = self.load()?.snapshot(self.store, &open)?.without_topic().read(self.store);
+        let describe = move |job: Job| OpenJob {
+            group: self.group().to_owned(),
+            topic: self.topic().to_owned(),
+            id: job.id().into_owned(),
+            keys: job.message.keys().map(Into::into).collect(),
+            state: job.state(),
+            attempts: job.attempt(),
+            due: job.due(),
+            physical_offset: job.message.physical_offset(),
+        };
+        Ok(jobs.filter(|job| job.as_ref().map_or(true, |job| job.state().is_open())).map(move |job| job.map(&describe)))
+    }
+}
 
 /// A job that a work queue has read or scheduled, and has not finished.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -26,50 +143,20 @@ pub struct OpenJob {
     pub attempts: u32,
     /// The time at which the job is or was due.
     pub due: Timestamp,
-    /// The log offset of the job's newest copy.
+    /// The log offset of the message with the job's contents.
     pub physical_offset: PhysicalOffset,
 }
 
 /// Iterates over the unfinished jobs of all work queues in the store, except for messages that a queue has not yet read
 /// from its topic. Works on a read-only store. Yields an error where the store cannot be read.
 pub fn open_jobs(store: &Store) -> impl Iterator<Item = Result<OpenJob>> {
-    let groups = store.topics().into_iter().filter_map(|topic| Some(topic.strip_prefix(JOBS_PREFIX)?.to_owned()));
-    groups.flat_map(|group| {
-        let jobs = open_jobs_of(store, group);
-        let error = jobs.as_ref().err().cloned().map(Err);
-        jobs.ok().flatten().into_iter().flatten().chain(error)
-    })
+    flatten(StoredQueue::all(store).map(|queues| queues.into_iter().flat_map(|queue| flatten(queue.open_jobs()))))
 }
 
-fn open_jobs_of(store: &Store, group: String) -> Result<Option<impl Iterator<Item = Result<OpenJob>>>> {
-    let lanes = Lanes::open(store, &group)?;
-    // If the group has no topic, list nothing. That happens in a copy of a store, which has the records but not the
-    // group positions that show which of them are still current.
-    let Some(topic) = lanes.other_topics().pop() else { return Ok(None) };
-    let active = Vec::from_iter(Active::read(store, &lanes, false)?.iter().map(|entry| Ok(entry.job.clone())));
-    let mut readers = Vec::from_iter(lanes.of_wheel().into_iter().chain([DUE]).map(|lane| lanes.read(store, lane)));
-    let mut next_waiting = move || {
-        while let Some(reader) = readers.last_mut() {
-            match next_job(reader).inspect_err(|_| readers.clear())? {
-                Some(job) if lanes.is_cancelled(store, &job)? => {}
-                Some(job) => return Ok(Some(job)),
-                None => drop(readers.pop()),
-            }
-        }
-        Ok(None)
-    };
-    let describe = move |job: Job| OpenJob {
-        group: group.clone(),
-        topic: topic.clone(),
-        id: job.id().into_owned(),
-        keys: job.message.keys().map(Into::into).collect(),
-        state: job.state(),
-        attempts: job.attempt(),
-        due: job.due(),
-        physical_offset: job.message.physical_offset(),
-    };
-    let jobs = active.into_iter().chain(std::iter::from_fn(move || next_waiting().transpose()));
-    Ok(Some(jobs.map(move |job: Result<Job>| job.map(&describe))))
+/// Turns a failure to create an iterator into that iterator's only item.
+pub(crate) fn flatten<T>(items: Result<impl Iterator<Item = Result<T>>>) -> impl Iterator<Item = Result<T>> {
+    let error = items.as_ref().err().cloned().map(Err);
+    items.into_iter().flatten().chain(error)
 }
 
 /// Makes a group's dead letters ready again like [`WorkQueue::redrive`](crate::WorkQueue::redrive), but for a work
@@ -79,12 +166,5 @@ fn open_jobs_of(store: &Store, group: String) -> Result<Option<impl Iterator<Ite
 /// Fails if the group has no work queue, the work queue is [in use](crate::ErrorKind::InUse), or the store cannot be
 /// read or written.
 pub fn redrive(store: &Store, group: &str) -> Result<u64> {
-    let _claim = Claim::take(store, group)?;
-    let mut lanes = Lanes::open(store, group)?;
-    if !lanes.group.topics().contains(&lanes.jobs_topic) {
-        return Err(Error::invalid(format!("the group {group} has no work queue")));
-    }
-    let end = lanes.lane(DEAD).end;
-    let batch = || lanes.redrive(store, end, store.clock().wall());
-    std::iter::repeat_with(batch).take_while(|sent| !matches!(sent, Ok(0))).sum()
+    StoredQueue::new(store, group)?.retry_all(&Filter::new().state(JobState::Dead))
 }

@@ -37,6 +37,7 @@ pub fn under_a_broker(lab: &Lab) -> Result<()> {
     take(&queue)?.retry("busy")?;
     take(&queue)?.reject("no such address")?;
     let leased = take(&queue)?;
+    queue.shutdown(Duration::ZERO);
     store.shutdown()?;
     drop((leased, queue, store));
     ours.run::<IgnoredAny>("export-topics", &["--force"])?;

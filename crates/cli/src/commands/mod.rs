@@ -12,6 +12,7 @@ mod dump;
 mod export_topics;
 mod get;
 mod inspect;
+mod jobs;
 mod pending;
 mod prune;
 mod query;
@@ -48,6 +49,7 @@ pub enum Command {
     Cluster(cluster::Cluster),
     Prune(prune::Prune),
     ResetGroup(reset_group::ResetGroup),
+    Jobs(jobs::Jobs),
     Redrive(redrive::Redrive),
     DeleteTopic(delete_topic::DeleteTopic),
     ExportTopics(export_topics::ExportTopics),
@@ -76,6 +78,7 @@ impl Command {
             Command::Cluster(command) => command.run(out),
             Command::Prune(command) => command.run(out),
             Command::ResetGroup(command) => command.run(out),
+            Command::Jobs(command) => command.run(out),
             Command::Redrive(command) => command.run(out),
             Command::DeleteTopic(command) => command.run(out),
             Command::ExportTopics(command) => command.run(out),

@@ -1,7 +1,7 @@
 use std::path::{Path, PathBuf};
 
 use indicatif::HumanBytes;
-use mqsilo::{ErrorKind, LossKind, Losses, Pruned, Retention};
+use mqsilo::{ErrorKind, JOBS_PREFIX, LossKind, Losses, Pruned, Retention};
 use serde_json::json;
 
 use crate::help::help;
@@ -81,6 +81,11 @@ fn describe_hold(pruned: &Pruned) -> Option<String> {
         ));
     }
     let (group, topic) = pruned.held_by.as_ref().zip(pruned.held_in.as_ref())?;
+    if topic.strip_prefix(JOBS_PREFIX) == Some(group) {
+        return Some(format!(
+            "the work queue `{group}` still needs it; `mqsilo jobs` lists its jobs, and --drop-unread overrides that"
+        ));
+    }
     Some(match pruned.held_kind? {
         LossKind::Retry => format!(
             "retries wait for group `{group}` in topic `{topic}`; they stay until the group has read them or \

@@ -1,15 +1,17 @@
 mod prometheus;
 pub(super) mod tables;
 mod totals;
+mod work_queues;
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use mqsilo::{Stats, Store, Timestamp, is_system_group, is_system_topic};
+use mqsilo::{Stats, Store, Timestamp, is_system_group};
 use serde::Serialize;
 
 use self::prometheus::Metrics;
 use self::totals::By;
+use self::work_queues::WorkQueues;
 use crate::filter::Scope;
 use crate::help::help;
 use crate::output::messages::{Printer, Style};
@@ -19,7 +21,7 @@ use crate::status::Status;
 use crate::time;
 use crate::{names, open};
 
-/// Show file sizes, queues and each group's lag, or what fills the log
+/// Show file sizes, queues, each group's lag and the numbers of jobs, or what fills the log
 #[derive(clap::Args)]
 #[command(after_help = help!("stat", "time"))]
 pub struct Stat {
@@ -51,6 +53,8 @@ struct Json<'a> {
     stats: &'a Stats,
     system_topics: BTreeSet<&'a str>,
     system_groups: BTreeSet<&'a str>,
+    #[serde(skip_serializing_if = "WorkQueues::is_empty")]
+    work_queues: &'a WorkQueues,
 }
 
 impl Stat {
@@ -70,15 +74,20 @@ impl Stat {
         if let Some(error) = stats.groups_error.as_ref().filter(|_| self.group.is_some()) {
             anyhow::bail!("{error}");
         }
-        let stats = self.narrowed(stats);
+        let mut stats = self.narrowed(stats);
+        let jobs = WorkQueues::take_from(&mut stats, store, |group, topic| {
+            self.group.as_ref().is_none_or(|it| it == group)
+                && (self.topics.is_empty() || self.topics.iter().any(|it| it == topic))
+        });
         let whole = self.topics.is_empty() && self.group.is_none();
         if out.wants_json() {
             let topics = stats.queues.iter().map(|queue| queue.topic.as_str());
             let groups = stats.groups.iter().map(|position| position.group.as_str());
             let json = Json {
                 stats: &stats,
-                system_topics: topics.filter(|topic| is_system_topic(topic)).collect(),
+                system_topics: topics.filter(|topic| jobs.is_system_topic(topic)).collect(),
                 system_groups: groups.filter(|group| is_system_group(group)).collect(),
+                work_queues: &jobs,
             };
             if stats.groups_error.is_none() {
                 return out.json_line(&json);
@@ -88,9 +97,9 @@ impl Stat {
             json["groups"].take();
             out.json_line(&json)?;
         } else if self.prometheus {
-            Metrics::new(store.path(), out).stats(&stats, whole);
+            Metrics::new(store.path(), out).stats(&stats, &jobs, whole);
         } else {
-            tables::print(&stats, store.log_bytes(stats.log_start..stats.log_end)?, whole, out);
+            tables::print(&stats, &jobs, store.log_bytes(stats.log_start..stats.log_end)?, whole, out);
         }
         Ok(())
     }

@@ -1,6 +1,7 @@
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use mqsilo::{Event, EventKind, Store};
+use mqsilo::{Event, EventKind, JOBS_PREFIX, Store};
 use mqsilo_workqueue::Job;
 use serde_json::json;
 
@@ -25,7 +26,8 @@ pub struct Trace {
 impl Trace {
     pub fn run(self, out: &mut Output) -> anyhow::Result<Status> {
         let store = open::read_only(&self.store)?;
-        let events = store.trace(&self.key)?.into_iter().map(|event| Step::new(event, &store));
+        let events = with_records_of_jobs(&store, store.trace(&self.key)?)?;
+        let events = events.into_iter().map(|event| Step::new(event, &store));
         let mut events = events.collect::<mqsilo::Result<Vec<_>>>()?;
         events.dedup_by(|later, earlier| later.is_copy_of(earlier));
         if events.is_empty() {
@@ -59,6 +61,26 @@ impl Trace {
     }
 }
 
+/// Adds the events of the records that work queues have written about the traced messages. Most of those records have
+/// only the job's id, and so are not found by a key.
+fn with_records_of_jobs(store: &Store, mut events: Vec<Event>) -> mqsilo::Result<Vec<Event>> {
+    if !store.topics().iter().any(|topic| topic.starts_with(JOBS_PREFIX)) {
+        return Ok(events);
+    }
+    let (mut ids, mut known) = (BTreeSet::new(), BTreeSet::new());
+    for event in events.iter().filter(|event| event.event != EventKind::Lost) {
+        let message = store.get(event.physical_offset)?;
+        ids.extend(event.uniq_key.clone().or(message.map(|message| message.offset_msg_id().to_string())));
+        known.insert(event.physical_offset);
+    }
+    for id in ids {
+        let is_record = |event: &Event| event.topic.starts_with(JOBS_PREFIX) && event.uniq_key.as_ref() == Some(&id);
+        events.extend(store.trace(&id)?.into_iter().filter(|it| is_record(it) && known.insert(it.physical_offset)));
+    }
+    events.sort_by_key(|event| event.physical_offset);
+    Ok(events)
+}
+
 fn note_unnamed_losses(store: &Store) -> mqsilo::Result<()> {
     let unnamed = store.lost_messages()?.into_iter().filter(|lost| lost.keys.is_empty() && lost.uniq_key.is_none());
     let count = unnamed.fold(0, |count: u64, lost| count.saturating_add(lost.count));
@@ -84,6 +106,9 @@ impl Step {
             // Clear the lists of groups. A work queue's positions in its internal topic say nothing about the job's
             // progress.
             (event.passed_by, event.awaited_by) = Default::default();
+        }
+        for groups in [&mut event.passed_by, &mut event.awaited_by] {
+            groups.retain(|group| !group.starts_with(JOBS_PREFIX));
         }
         Ok(Step { event, job })
     }

@@ -141,7 +141,7 @@ fn every_help_has_examples_that_work() {
         let scratch = Scratch::new();
         fs::copy(repository().join("samples/orders.jsonl"), scratch.path("orders.jsonl")).unwrap();
         scratch.run("append data orders.jsonl").exits(0);
-        if name == "redrive" {
+        if matches!(name, "jobs" | "redrive") {
             let store = mqsilo::Store::open(scratch.path("data")).unwrap().into();
             let queue = mqsilo_workqueue::WorkQueue::open(&store, "orders", "mailer").unwrap();
             queue.take().unwrap().unwrap().reject("no such address").unwrap();

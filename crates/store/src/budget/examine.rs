@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::footprint::{Footprint, Need, Room, in_blocks, saved_derived_dirs};
+use super::footprint::{Footprint, Need, Room, counts_as_queue, in_blocks, saved_derived_dirs};
 use crate::catalog::view::View;
 use crate::compat::Backlog;
 use crate::dir::state_file::Sizes;
@@ -11,9 +11,13 @@ use crate::upkeep::checkpoint::WritableParts;
 use crate::upkeep::prune::{self, Hold, first_unread};
 use crate::{Error, ErrorKind, LossKind, PhysicalOffset, Result};
 
+/// While a store fills up, it is examined at least this many times, so that [`announce_next_drops`] runs early enough.
+const EXAMINATIONS_PER_BUDGET: u64 = 16;
+
 /// The result of [`examine`]: either the write can go ahead, or the caller must take a step to make room.
 pub(crate) enum Finding {
-    /// The write fits. The value is all the room that is free, including the part that the write needs.
+    /// The write fits. The value is the room that writes may take before the next examination, including the part that
+    /// this write needs.
     Fits(Room),
     /// The write does not fit, but is admitted anyway. The store was already over its budget when it was opened, and
     /// the write comes from a consumer group that must read those old messages before they can be dropped. The value is
@@ -58,11 +62,11 @@ pub(super) fn examine(
     };
     let footprint = Footprint::of(Sizes { segment_bytes: writer.lock()?.appender().fill_bytes(), ..view.sizes });
     let mut queues = 0;
-    for (.., queue) in view.catalog.queues() {
+    for (topic, id, queue) in view.catalog.queues() {
         // Queue entries that are buffered in memory have already been charged to the budget, but their file may not
         // exist yet. Write them out so that the measurement includes it.
         queue.write_out()?;
-        queues += u64::from(queue.max_offset().get() > 0);
+        queues += u64::from(queue.max_offset().get() > 0 && counts_as_queue(&topic, id));
     }
     let most_queues = footprint.most_queues(budget.bytes);
     let free_queues = most_queues.saturating_sub(queues);
@@ -74,9 +78,12 @@ pub(super) fn examine(
     let last_bytes = last.map_or(0, |bytes| in_blocks(bytes).max(footprint.segment));
     let pinned = view.log.pinned_bytes();
     let used = footprint.measure(paths)? + bytes_of(&old) + last_bytes + pinned;
+    let not_for_old = used - bytes_of(&old) + footprint.kept_for_transactions(budget.bytes) + footprint.segment;
+    announce_next_drops(view, &old, budget.bytes.saturating_sub(not_for_old));
     let lacking = (used + need.room.bytes).saturating_sub(budget.bytes);
     if lacking == 0 {
-        return Ok(Finding::Fits(Room { bytes: budget.bytes - used, queues: free_queues }));
+        let bytes = (budget.bytes - used).min(need.room.bytes + budget.bytes / EXAMINATIONS_PER_BUDGET);
+        return Ok(Finding::Fits(Room { bytes, queues: free_queues }));
     }
     if !saved_derived_dirs(paths)?.is_empty() {
         return Ok(Finding::DiscardSaved);
@@ -134,6 +141,20 @@ pub(super) fn examine(
     match why {
         Some(why) => Err(used_up(&why)),
         None => Ok(Finding::InUse(used_up("messages that this program still holds keep their segments on the disk"))),
+    }
+}
+
+/// Extends [`Store::held_range`](crate::Store::held_range) over the segments that the budget will need next: all but
+/// the newest ones that fill half of `room`, the space that appends can use for old segments. A work queue can then
+/// copy its few waiting jobs out of those segments while there is still room for the copies.
+fn announce_next_drops(view: &View, old: &[OldSegment], room: u64) {
+    let mut newer_bytes = 0;
+    let newest_wanted = old.iter().rfind(|segment| {
+        newer_bytes += segment.bytes;
+        newer_bytes > room / 2
+    });
+    if let Some(segment) = newest_wanted {
+        view.catalog.set_wanted_start(segment.next.max(view.catalog.wanted_start()));
     }
 }
 

@@ -13,7 +13,7 @@ use crate::compat::{Backlog, Broker};
 use crate::dir::Paths;
 use crate::groups::positions::{Positions, unread};
 use crate::groups::table::Direction;
-use crate::{Error, Pending, PhysicalOffset, Pruned, QueueOffset, Result, Retention, is_system_group};
+use crate::{Error, JOBS_PREFIX, Pending, PhysicalOffset, Pruned, QueueOffset, Result, Retention, is_system_group};
 
 /// Returns what `retention` would drop, without dropping it.
 pub(crate) fn plan(holds: Holds<'_>, retention: &Retention) -> Result<Pruned> {
@@ -139,7 +139,7 @@ impl Holds<'_> {
     pub(crate) fn oldest(self) -> Result<Option<(PhysicalOffset, Hold)>> {
         let owed = self.broker.oldest_pending(self.paths, self.view, self.positions)?;
         let mut oldest = owed.map(|message| (message.physical_offset, Hold::Broker(message)));
-        for backlog in self.backlogs()? {
+        for mut backlog in self.backlogs()? {
             let mut first = None;
             for (id, queue) in self.view.catalog.queues_of(&backlog.topic, None) {
                 let unread = first_unread(self.view, &queue, backlog.positions.get(&id).copied())?;
@@ -148,6 +148,10 @@ impl Holds<'_> {
             if let Some(offset) = first
                 && oldest.as_ref().is_none_or(|(oldest, _)| offset < *oldest)
             {
+                // A work queue holds its jobs with a second group, but users know it by the name of the first.
+                if let Some(group) = backlog.group.strip_prefix(JOBS_PREFIX) {
+                    backlog.group = group.to_owned();
+                }
                 oldest = Some((offset, Hold::Group(backlog)));
             }
         }

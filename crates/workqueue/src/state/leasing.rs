@@ -1,198 +1,224 @@
-//! Leases jobs to workers, and handles the end of each lease.
+//! Begins and ends leases.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use mqsilo::{Receipt, Timestamp, Transaction};
+use mqsilo::{StoredMessage, Transaction};
 
 use super::State;
-use crate::active::Entry;
-use crate::job::{Job, JobState, Stamp};
-use crate::lanes::{DEAD, DUE, JOURNAL, next_intact};
+use super::choosing::must_run_alone;
+use crate::job::Job;
+use crate::lanes::LaneId;
 use crate::options::{Now, add_delay, check_due_time};
-use crate::record::Record;
-use crate::{Error, ErrorKind, Result};
+use crate::record::storable_error;
+use crate::stamp::{JobState, Stamp};
+use crate::{Committed, Error, NewJob, Result};
 
-/// The maximum number of jobs that wait for their ordering keys. It bounds the memory used and the time to open the
-/// queue.
-const MAX_WAITING: usize = 100_000;
-
-/// Identifies one lease, by the job's number and the attempt.
+/// Identifies one lease.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Ticket {
-    number: u64,
-    attempt: u32,
+    pub(crate) number: u64,
+    serial: u64,
 }
 
-impl Ticket {
-    pub(crate) fn of(job: &Job) -> Self {
-        Self { number: job.stamp.subject, attempt: job.stamp.attempts }
-    }
+/// A current lease.
+#[derive(Debug)]
+pub(super) struct Held {
+    serial: u64,
+    /// The reading of the monotonic clock at which the lease expires.
+    deadline: Duration,
+    job: Arc<Job>,
 }
 
-/// The way in which a lease ends without success, with the error message to store: a retry after the usual backoff, a
-/// retry after a given delay, or no retry.
-#[derive(Clone, Copy)]
+/// The way in which a lease ends.
+#[derive(Clone, Copy, Debug)]
 pub(crate) enum Ending<'a> {
-    Backoff(&'a str),
-    Delay(Duration, Option<&'a str>),
+    Done,
+    /// The attempt has failed with this error. The job runs again after the delay, or by default after the backoff.
+    Failed(&'a str, Option<Duration>),
     Rejected(&'a str),
+    /// The lease was no attempt, and the job runs again after this delay.
+    PutOff(Duration),
+    /// The lease was no attempt, and the job keeps its place among the ready ones.
+    HandedBack,
 }
 
 impl State {
-    /// Leases the next job that is ready, or returns `None` if no job can be leased now.
-    pub(crate) fn take(&mut self) -> Result<Option<Job>> {
-        let now = self.options.now();
-        self.end_expired_leases(now)?;
-        if self.lanes.len(DUE) == 0 {
-            self.turn_wheel(now.wall)?;
-        }
-        while self.active.leased() < self.options.max_in_flight {
-            if let Some(job) = self.active.next_eligible().filter(|job| job.stamp.due <= now.wall).cloned() {
-                let stamp = leased(job.stamp, now.wall);
-                let store = self.store.clone();
-                let receipts = self.lanes.write(store.transaction(), &[Record::copy(JOURNAL, &job, stamp)], &[])?;
-                return Ok(Some(self.note_active(job, stamp, &receipts[0], now)));
-            }
-            if self.active.len() - self.active.leased() >= MAX_WAITING {
-                break;
-            }
-            let (job, lane) = match self.lanes.peek(&self.store, DUE)?.is_some().then(|| self.lanes.pop(DUE)).flatten()
-            {
-                Some(job) => (job, Some(DUE)),
-                None => match next_intact(&mut self.source)? {
-                    Some(message) => (Job::new(message), None),
-                    None => break,
-                },
-            };
-            let admitted = self.admit(job, lane, now);
-            if admitted.is_err() {
-                self.source = self.lanes.group.read_topic(&self.topic);
-            }
-            if let Some(job) = admitted? {
-                return Ok(Some(job));
-            }
-        }
-        Ok(None)
+    /// Leases an active job. Returns `None` if its message is lost.
+    pub(super) fn lease(&mut self, number: u64, now: Now) -> Result<Option<(Arc<Job>, Ticket)>> {
+        let Some(entry) = self.ledger.active.get(number) else { return Ok(None) };
+        let Some(mut job) = self.ledger.job_of(&self.store, entry)? else {
+            self.ledger.give_up(number, now.wall);
+            return Ok(None);
+        };
+        let attempts = job.stamp.attempts.saturating_add(1);
+        job.stamp = Stamp { state: JobState::Leased, attempts, since: now.wall, ..job.stamp };
+        // Under load, one move of the group in each millisecond is enough.
+        let is_busy = std::mem::replace(&mut self.last_leased_at, now.wall) == now.wall;
+        self.ledger.change(number, |entry| entry.stamp = job.stamp).defers_move = is_busy;
+        self.ledger.flush(&self.store)?;
+        self.last_serial += 1;
+        let (job, serial, deadline) =
+            (Arc::new(job), self.last_serial, now.steady.saturating_add(self.options.lease_time));
+        // A lease can be left over if the ledger was loaded again after the job had been put back.
+        self.forget_lease(number);
+        self.leases.insert(number, Held { serial, deadline, job: job.clone() });
+        self.deadlines.insert((deadline, number));
+        Ok(Some((job, Ticket { number, serial })))
     }
 
-    /// Records a job that was just read from `lane`, or from the topic if `lane` is `None`. Returns the job if it was
-    /// leased. Returns `None` if it must wait for its due time or its ordering key, or is too large and became a dead
-    /// letter.
-    fn admit(&mut self, mut job: Job, lane: Option<u32>, now: Now) -> Result<Option<Job>> {
-        let store = self.store.clone();
-        let mut transaction = store.transaction();
-        if lane.is_none() {
-            transaction = transaction.advance(&self.lanes.group, &self.source);
-            // A message from the topic is due at once. Clamp its due time, because store timestamps can be ahead of the
-            // clock.
-            job.stamp.due = job.stamp.due.min(now.wall);
-        }
-        if job.stamp.due > now.wall || !self.lanes.can_copy(&job) {
-            let record = self.waiting_record(&job, job.stamp.due, now.wall);
-            return self.lanes.write(transaction, &[record], lane.as_slice()).map(|_| None);
-        }
-        let waiting = Stamp { state: JobState::Waiting, subject: self.lanes.lane(JOURNAL).end, ..job.stamp };
-        let stamp = if self.active.is_key_taken(&job) { waiting } else { leased(waiting, now.wall) };
-        let receipts = self.lanes.write(transaction, &[Record::copy(JOURNAL, &job, stamp)], lane.as_slice())?;
-        Ok(Some(self.note_active(job, stamp, &receipts[0], now)).filter(|_| stamp.state == JobState::Leased))
+    fn forget_lease(&mut self, number: u64) -> Option<Held> {
+        self.leases.remove(&number).inspect(|held| _ = self.deadlines.remove(&(held.deadline, number)))
     }
 
-    fn note_active(&mut self, mut job: Job, stamp: Stamp, receipt: &Receipt, now: Now) -> Job {
-        job.stamp = stamp;
-        let record = (receipt.queue_offset().get(), receipt.physical_offset());
-        self.active.put(Entry {
-            job: job.clone(),
-            record,
-            deadline: now.steady.saturating_add(self.options.lease_time),
+    fn is_leased(&self, number: u64) -> bool {
+        self.ledger.active.get(number).is_some_and(|entry| entry.stamp.state == JobState::Leased)
+    }
+
+    /// Fails unless the lease is current, and its job has not been discarded.
+    fn check(&mut self, Ticket { number, serial }: Ticket, now: Now) -> Result<&mut Held> {
+        if self.leases.get(&number).is_some_and(|held| held.serial == serial) && !self.is_leased(number) {
+            self.forget_lease(number);
+        }
+        let is_current = |held: &&mut Held| held.serial == serial && now.steady < held.deadline;
+        self.leases.get_mut(&number).filter(is_current).ok_or_else(Error::lease_ended)
+    }
+
+    pub(crate) fn extend(&mut self, ticket: Ticket, time: Duration, now: Now) -> Result<()> {
+        let held = self.check(ticket, now)?;
+        let deadline = now.steady.saturating_add(time).max(held.deadline);
+        let earlier = std::mem::replace(&mut held.deadline, deadline);
+        self.deadlines.remove(&(earlier, ticket.number));
+        self.deadlines.insert((deadline, ticket.number));
+        Ok(())
+    }
+
+    pub(crate) fn end(&mut self, ticket: Ticket, ending: Ending<'_>, now: Now) -> Result<()> {
+        let job = self.check(ticket, now)?.job.clone();
+        if let Ending::PutOff(delay) | Ending::Failed(_, Some(delay)) = ending {
+            check_due_time(add_delay(now.wall, delay))?;
+        }
+        if !matches!(ending, Ending::Done) {
+            // The job may have to wait in the wheel, which must be up to date for that.
+            self.ledger.turn_wheel(&self.store, now.wall)?;
+        }
+        self.change_ended(ticket.number, ending, Some(&job.message), now);
+        // If this fails, the ledger is loaded again, and the lease is then still valid unless the change was stored.
+        self.ledger.flush(&self.store)?;
+        self.forget_lease(ticket.number);
+        Ok(())
+    }
+
+    /// Marks the leased job as done, in the same transaction as `results` and the new `jobs`.
+    pub(crate) fn acknowledge_with(
+        &mut self,
+        ticket: Ticket,
+        results: Transaction<'_>,
+        jobs: &[NewJob<'_>],
+        now: Now,
+    ) -> Result<Committed> {
+        self.check(ticket, now)?;
+        let committed = self.ledger.acknowledge_with(&self.store, ticket.number, results, jobs, now.wall)?;
+        self.forget_lease(ticket.number);
+        Ok(committed)
+    }
+
+    pub(super) fn end_expired_leases(&mut self, now: Now) {
+        while let Some(&(_, number)) = self.deadlines.first().filter(|(deadline, _)| *deadline <= now.steady) {
+            if let Some(held) = self.forget_lease(number).filter(|_| self.is_leased(number)) {
+                self.change_ended(number, Ending::Failed("the lease ran out", None), Some(&held.job.message), now);
+            }
+        }
+    }
+
+    /// Ends the leases that the journal shows but no worker holds, because an earlier process held them.
+    pub(super) fn end_orphaned_leases(&mut self, now: Now) {
+        let is_orphan = |stamp: &Stamp| stamp.state == JobState::Leased && !self.leases.contains_key(&stamp.number);
+        let mut orphans = Vec::from_iter(self.ledger.active.iter().map(|entry| entry.stamp).filter(is_orphan));
+        orphans.sort_unstable_by_key(|stamp| stamp.number);
+        let had_company = self.ledger.active.leased() > 1;
+        for stamp in orphans {
+            if stamp.is_abandoned {
+                self.change_ended(stamp.number, Ending::HandedBack, None, now);
+                continue;
+            }
+            let excused = stamp.excused.saturating_add(u32::from(had_company && !must_run_alone(&stamp)));
+            self.ledger.change(stamp.number, |entry| entry.stamp.excused = excused);
+            self.change_ended(stamp.number, Ending::Failed("the process ended during the lease", None), None, now);
+            self.ledger.change(stamp.number, |entry| entry.stamp.has_crashed = true);
+        }
+    }
+
+    /// Puts the leased jobs back into a ledger that has lost them with a deleted topic.
+    pub(super) fn restore_leases(&mut self) -> Result<()> {
+        for Held { job, .. } in self.leases.values() {
+            if self.ledger.active.get(job.stamp.number).is_none() {
+                self.ledger.restore(&self.store, Job::clone(job))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Records that a shutdown has begun, so that the current leases are no attempts if the process now ends.
+    pub(crate) fn abandon_leases(&mut self) {
+        for number in Vec::from_iter(self.leases.keys().copied()) {
+            let is_new = |stamp: Stamp| stamp.state == JobState::Leased && !stamp.is_abandoned;
+            if self.ledger.active.get(number).is_some_and(|entry| is_new(entry.stamp)) {
+                self.ledger.change(number, |entry| entry.stamp.is_abandoned = true);
+            }
+        }
+    }
+
+    /// Gives a leased job the state that follows `ending`.
+    fn change_ended(&mut self, number: u64, ending: Ending<'_>, message: Option<&StoredMessage>, now: Now) {
+        let Some(entry) = self.ledger.active.get(number) else { return };
+        let (stamp, is_appended) =
+            (self.stamp_after(entry.stamp, ending, now), matches!(entry.body.lane, LaneId::Topic(_)));
+        let may_leave = stamp.state == JobState::Scheduled && self.ledger.is_wheel_idle(now.wall);
+        let pending = self.ledger.change(number, |entry| {
+            entry.stamp = stamp;
+            if let Ending::Failed(error, _) | Ending::Rejected(error) = ending {
+                entry.error = storable_error(error);
+            }
         });
-        job
+        // A job that has run belongs to the queue. The copy keeps it if the topic is deleted, and releases the topic.
+        (pending.wants_copy, pending.may_leave) = (is_appended, may_leave);
+        pending.message = message.filter(|_| stamp.state.is_kept()).cloned();
     }
 
-    fn entry_of(&self, ticket: Ticket, now: Now) -> Result<&Entry> {
-        let is_live = |entry: &&Entry| {
-            let Stamp { state, attempts, .. } = entry.job.stamp;
-            state == JobState::Leased && attempts == ticket.attempt && now.steady < entry.deadline
+    fn stamp_after(&self, leased: Stamp, ending: Ending<'_>, now: Now) -> Stamp {
+        let stamp = Stamp { since: now.wall, is_abandoned: false, ..leased };
+        let in_line_or = |state| if stamp.turn > 0 { JobState::Waiting } else { state };
+        let delayed = |delay| Stamp {
+            state: in_line_or(JobState::Scheduled),
+            due: add_delay(now.wall, delay),
+            is_timed: true,
+            is_delayed: true,
+            has_crashed: false,
+            ..stamp
         };
-        let ended = || Error::new(ErrorKind::LeaseEnded, "the lease ran out or was ended, so the job may run again");
-        self.active.get(ticket.number).filter(is_live).ok_or_else(ended)
-    }
-
-    pub(crate) fn extend(&mut self, ticket: Ticket, time: Duration) -> Result<()> {
-        let now = self.options.now();
-        let Entry { job, record, deadline } = self.entry_of(ticket, now)?;
-        self.active.put(Entry {
-            job: job.clone(),
-            record: *record,
-            deadline: now.steady.saturating_add(time).max(*deadline),
-        });
-        Ok(())
-    }
-
-    /// Marks the leased job as done, in the same transaction as `results` if given. Returns the receipts of the
-    /// messages in `results`.
-    pub(crate) fn acknowledge(&mut self, ticket: Ticket, results: Option<Transaction<'_>>) -> Result<Vec<Receipt>> {
-        let now = self.options.now();
-        let job = self.entry_of(ticket, now)?.job.clone();
-        let record = Record::copy(JOURNAL, &job, Stamp { state: JobState::Acknowledged, since: now.wall, ..job.stamp });
-        let store = self.store.clone();
-        let mut receipts = match results {
-            Some(results) => self.lanes.write(results.in_store_of(&self.lanes.group), &[record.with_new_id()], &[])?,
-            None => self.lanes.write(store.transaction(), &[record], &[])?,
-        };
-        self.active.remove(ticket.number);
-        receipts.pop();
-        Ok(receipts)
-    }
-
-    pub(crate) fn release(&mut self, ticket: Ticket, ending: Ending<'_>) -> Result<()> {
-        let now = self.options.now();
-        self.end_lease(self.entry_of(ticket, now)?.job.clone(), ending, now)
-    }
-
-    pub(super) fn end_expired_leases(&mut self, now: Now) -> Result<()> {
-        while let Some(entry) = self.active.first_to_expire().filter(|entry| entry.deadline <= now.steady) {
-            let why = if entry.deadline.is_zero() { "the process ended during the lease" } else { "the lease ran out" };
-            self.end_lease(entry.job.clone(), Ending::Delay(Duration::ZERO, Some(why)), now)?;
-        }
-        Ok(())
-    }
-
-    fn end_lease(&mut self, job: Job, ending: Ending<'_>, now: Now) -> Result<()> {
-        let Stamp { attempts, subject, .. } = job.stamp;
-        let (delay, error) = match ending {
-            Ending::Backoff(error) => (Some(self.options.backoff_after(attempts, subject)), Some(error)),
-            Ending::Delay(delay, error) => (Some(delay), error),
-            Ending::Rejected(error) => (None, Some(error)),
-        };
-        let due = delay.map(|delay| check_due_time(add_delay(now.wall, delay))).transpose()?;
-        let record = match due.filter(|_| attempts < self.options.max_attempts) {
-            Some(due) if self.active.key_of(&job).is_some() => {
-                Record::copy(JOURNAL, &job, Stamp { state: JobState::Waiting, due, since: now.wall, ..job.stamp })
+        let (attempts, has_attempts_left) = (
+            stamp.attempts.saturating_sub(1),
+            stamp.attempts.saturating_sub(stamp.excused) < self.options.max_attempts,
+        );
+        match ending {
+            Ending::Done => Stamp { state: JobState::Acknowledged, ..stamp },
+            Ending::Failed(_, delay) if has_attempts_left => {
+                delayed(delay.unwrap_or_else(|| self.options.backoff_after(stamp.attempts, stamp.number)))
             }
-            Some(due) => self.waiting_record(&job, due, now.wall),
-            None => self.dead_letter(&job, now.wall),
-        };
-        let record = error.into_iter().fold(record, Record::with_error);
-        let store = self.store.clone();
-        if record.lane == JOURNAL {
-            let receipt = self.lanes.write(store.transaction(), std::slice::from_ref(&record), &[])?[0];
-            // Read the new record back and keep it in memory, because only that copy has the error message.
-            let copy = store.get(receipt.physical_offset()).ok().flatten().and_then(Job::of_record);
-            self.note_active(copy.unwrap_or_else(|| job.clone()), record.stamp, &receipt, now);
-        } else {
-            let released = Record::note(JOURNAL, Stamp { state: JobState::Released, since: now.wall, ..job.stamp });
-            self.lanes.write(store.transaction(), &[released, record], &[])?;
-            self.active.remove(subject);
+            Ending::Failed(..) | Ending::Rejected(_) => Stamp { state: JobState::Dead, turn: 0, ..stamp },
+            Ending::PutOff(delay) => Stamp { attempts, ..delayed(delay) },
+            Ending::HandedBack => {
+                let since = stamp.due.min(now.wall);
+                Stamp {
+                    state: in_line_or(JobState::Ready),
+                    attempts,
+                    since,
+                    is_timed: false,
+                    is_delayed: false,
+                    ..stamp
+                }
+            }
         }
-        Ok(())
     }
-
-    pub(super) fn dead_letter<'a>(&self, job: &'a Job, now: Timestamp) -> Record<'a> {
-        let stamp = Stamp { state: JobState::Dead, since: now, subject: 0, ..job.stamp };
-        Record::copy(DEAD, job, stamp).with_origin(&self.topic)
-    }
-}
-
-fn leased(stamp: Stamp, now: Timestamp) -> Stamp {
-    Stamp { state: JobState::Leased, attempts: stamp.attempts.saturating_add(1), since: now, ..stamp }
 }

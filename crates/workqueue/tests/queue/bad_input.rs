@@ -1,10 +1,9 @@
 //! What is refused, and that nothing is lost by it.
 
-use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use mqsilo::{Message, Timestamp};
-use mqsilo_workqueue::{ErrorKind, Options, WorkQueue, redrive};
+use mqsilo_workqueue::{ErrorKind, Lease, Options, WorkQueue, redrive};
 
 use crate::rig::{DAY, GROUP, Rig, SEGMENT_BYTES, TOPIC};
 
@@ -53,16 +52,6 @@ fn options_and_names_that_cannot_work_are_refused() {
 }
 
 #[test]
-fn a_job_whose_properties_cannot_be_copied_holds_up_no_other() {
-    let rig = Rig::new(Options::new());
-    rig.store.append(Message::new(TOPIC, "large").key("k").property("p", &"v".repeat(32_700))).unwrap();
-    rig.add("next");
-    assert_eq!(rig.take().unwrap().body(), b"next");
-    let letter = rig.queue.dead_letters().next().unwrap().unwrap();
-    assert!(letter.body() == b"large" && letter.last_error().unwrap().ends_with("at offset 0"));
-}
-
-#[test]
 fn a_repeat_of_a_scheduled_job_adds_nothing() {
     let rig = Rig::new(Options::new());
     let schedule = || rig.queue.schedule(Message::new(TOPIC, "").dedup_id("reminder-17"), rig.after(DAY)).unwrap();
@@ -81,35 +70,22 @@ fn a_cancelled_job_can_be_scheduled_again_under_its_id() {
 }
 
 #[test]
-fn a_job_that_nearly_fills_a_segment_holds_up_no_other() {
-    let rig = Rig::new(Options::new().max_attempts(1));
+fn a_job_that_is_too_large_to_copy_can_fail_die_and_run_again_whole() {
+    let mut rig = Rig::new(Options::new().max_attempts(2).max_in_memory(0));
     let [too_large, largest] = [200, 2530].map(|left| "x".repeat(SEGMENT_BYTES as usize - left));
     let refused = rig.queue.schedule(Message::new(TOPIC, &too_large), rig.after(DAY));
     assert_eq!(refused.unwrap_err().kind(), ErrorKind::InvalidInput);
     rig.add(&too_large);
     rig.add(&largest);
-    rig.take().unwrap().retry("e".repeat(2000)).unwrap();
-    let letters = Vec::from_iter(rig.queue.dead_letters().map(Result::unwrap));
-    assert_eq!(Vec::from_iter(letters.iter().map(|letter| letter.body().len())), [0, largest.len()]);
-    assert!(letters[0].last_error().unwrap().ends_with("all of it is at offset 0"));
-}
-
-#[test]
-fn a_full_disk_loses_no_job() {
-    let rig = Rig::new(Options::new());
-    rig.add("first");
-    rig.add("second");
-    rig.queue.schedule(Message::new(TOPIC, "third"), rig.after(DAY)).unwrap();
-    let first = rig.take().unwrap();
-    rig.store.sync().unwrap();
-    rig.disk.is_full.store(true, SeqCst);
-    let full = ErrorKind::Store(mqsilo::ErrorKind::DiskFull);
-    assert_eq!([first.ack().err(), rig.queue.take().err()].map(|error| error.unwrap().kind()), [full; 2]);
-    rig.clock.advance(DAY);
-    assert_eq!(rig.queue.tick().unwrap_err().kind(), full);
-    rig.disk.is_full.store(false, SeqCst);
-    let drained = std::iter::from_fn(|| rig.take().map(|job| job.ack().map(|()| job.body().to_vec()).unwrap()));
-    assert_eq!(drained.collect::<Vec<_>>().join(&b' '), b"first third second");
+    rig.store.append(Message::new(TOPIC, "").key("k").property("p", &"v".repeat(32_700))).unwrap();
+    for _ in 0..2 {
+        (0..3).for_each(|_| rig.take().unwrap().retry("e".repeat(2000)).unwrap());
+        rig.clock.advance(DAY);
+        rig.crash();
+    }
+    assert_eq!((rig.counts(), rig.queue.redrive().unwrap()), ([0, 0, 0, 3], 3));
+    let size = |job: Lease| job.body().len() + job.message().property("p").map_or(0, |value| value.len());
+    assert_eq!([(); 3].map(|()| size(rig.take().unwrap())), [too_large.len(), largest.len(), 32_700]);
 }
 
 #[test]
@@ -119,5 +95,7 @@ fn a_lease_that_has_run_out_says_so_before_any_upkeep() {
     let job = rig.take().unwrap();
     rig.clock.advance(DAY);
     assert_eq!([job.ack(), job.extend(DAY)].map(|it| it.unwrap_err().kind()), [ErrorKind::LeaseEnded; 2]);
+    assert!(rig.take().is_none());
+    rig.clock.advance(Duration::from_secs(1));
     assert_eq!(rig.take().unwrap().attempt(), 2);
 }

@@ -5,15 +5,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use mqsilo::{ManualClock, Message, Store, Timestamp};
-use mqsilo_workqueue::{JobState, Lease, Options, WorkQueue, open_jobs};
+use mqsilo::{ManualClock, Message, OwnedMessage, Store, Timestamp};
+use mqsilo_workqueue::{JobState, Lease, Options, Recurring, WorkQueue, open_jobs};
 
-use crate::rig::{DAY, GROUP, TOPIC, copy};
+use crate::rig::{DAY, GROUP, HOUR, SECOND, TOPIC, copy};
 
-const NEWEST: &str = "format-1";
+const NEWEST: &str = "format-2";
 const START_MILLIS: i64 = 1_700_000_000_000;
-const SECOND: Duration = Duration::from_secs(1);
-const HOUR: Duration = Duration::from_secs(3600);
 /// How long the queue had run when it was stored.
 const AGE: Duration = Duration::from_secs(10);
 
@@ -28,7 +26,8 @@ fn at(since_start: Duration) -> Timestamp {
 fn open_queue(store: &Arc<Store>, since_start: Duration) -> (WorkQueue, ManualClock) {
     let clock = ManualClock::default();
     clock.set_wall(at(since_start));
-    (Options::new().ordered_by_key(true).manual_clock(&clock).open(store, TOPIC, GROUP).unwrap(), clock)
+    let options = Options::new().ordered_by_key(true).max_in_memory(1).manual_clock(&clock);
+    (options.open(store, TOPIC, GROUP).unwrap(), clock)
 }
 
 fn take(queue: &WorkQueue) -> Option<Lease> {
@@ -41,6 +40,10 @@ fn job(name: &str) -> Message<'_> {
     Message::new(TOPIC, name).dedup_id(name).tag("mail").property("language", "en")
 }
 
+fn weekly() -> Recurring {
+    Recurring::every("weekly", 7 * DAY, OwnedMessage::new(TOPIC, "")).unwrap()
+}
+
 #[test]
 #[ignore = "it adds this release's work queue to the fixtures"]
 fn this_release_writes_its_work_queue() {
@@ -50,6 +53,7 @@ fn this_release_writes_its_work_queue() {
         mqsilo::Options::new().segment_bytes(16 << 10).queue_file_entries(32).index_slots(16).index_entries(128);
     let store = Arc::new(small.open(dir.path()).unwrap());
     let (queue, clock) = open_queue(&store, Duration::ZERO);
+    queue.recur(weekly()).unwrap();
     let add = |message: Message<'_>| _ = store.append(message.stored_at(clock.wall())).unwrap();
     let lease = |message: Message<'_>| {
         add(message);
@@ -67,8 +71,8 @@ fn this_release_writes_its_work_queue() {
     assert!(queue.cancel("dropped").unwrap() && queue.cancel("cancelled").unwrap());
     // From here on the records lie after the last checkpoint.
     store.checkpoint().unwrap();
-    lease(job("retried")).retry_after(HOUR).unwrap();
-    lease(job("holds-key").key("bob")).retry_after(2 * HOUR).unwrap();
+    lease(job("retried")).retry_with_delay("busy", HOUR).unwrap();
+    lease(job("holds-key").key("bob")).retry_with_delay("busy", 2 * HOUR).unwrap();
     let _held = lease(job("leased").key("alice"));
     add(job("waiting").key("alice"));
     assert!(take(&queue).is_none());
@@ -114,9 +118,11 @@ fn assert_holds_every_job(dir: &Path) {
     assert_eq!(Vec::from_iter(store.read_topic("results").map(|it| it.unwrap().body().to_vec())), [b"sent"]);
 }
 
-fn assert_runs_every_open_job_once(dir: &Path) {
+fn assert_runs_every_open_job_once(dir: &Path, has_recurring_job: bool) {
     let store = Arc::new(Store::open(dir).unwrap());
     let (queue, clock) = open_queue(&store, AGE);
+    // The job that was leased backs off.
+    clock.advance(SECOND);
     queue.tick().unwrap();
     let counts = queue.counts().unwrap();
     assert_eq!([counts.ready, counts.leased, counts.scheduled, counts.dead], [4, 0, 3, 1]);
@@ -127,7 +133,7 @@ fn assert_runs_every_open_job_once(dir: &Path) {
     assert!(ready.iter().position(|it| it == "leased 2") < ready.iter().position(|it| it == "waiting 1"));
     ready.sort();
     assert_eq!(ready, ["due 1", "leased 2", "unread 1", "waiting 1"]);
-    let mut now = AGE;
+    let mut now = AGE + SECOND;
     for (due, job) in [(HOUR, "retried 2"), (2 * HOUR, "holds-key 2"), (30 * DAY, "scheduled 1")] {
         clock.advance(due - SECOND - now);
         assert_eq!(drain(&queue), [""; 0]);
@@ -138,6 +144,9 @@ fn assert_runs_every_open_job_once(dir: &Path) {
     assert_eq!(queue.redrive().unwrap(), 1);
     assert_eq!(drain(&queue), ["dead 1"]);
     assert_eq!(open_jobs(&store).count(), 0);
+
+    queue.recur(weekly()).unwrap();
+    assert_eq!(take(&queue).map(|job| job.due()), has_recurring_job.then(|| at(28 * DAY)));
 }
 
 #[test]
@@ -150,6 +159,6 @@ fn the_work_queues_of_every_release_hold_every_job_and_run_each_open_one_once() 
         let dir = scratch.path().join("store");
         copy(&stored, &dir);
         assert_holds_every_job(&dir);
-        assert_runs_every_open_job_once(&dir);
+        assert_runs_every_open_job_once(&dir, !stored.with_file_name("").ends_with("format-1"));
     }
 }

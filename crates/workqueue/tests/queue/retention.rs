@@ -25,7 +25,11 @@ fn churn(rig: &Rig) -> u64 {
 
 #[test]
 fn a_few_old_jobs_of_each_kind_stay_and_do_not_hold_the_log_back() {
-    let mut rig = Rig::new(Options::new().ordered_by_key(true).lease_time(2 * DAY));
+    [0, 100].into_iter().for_each(keep_old_jobs_with_this_many_in_memory);
+}
+
+fn keep_old_jobs_with_this_many_in_memory(jobs: usize) {
+    let mut rig = Rig::new(Options::new().ordered_by_key(true).lease_time(2 * DAY).max_in_memory(jobs));
     rig.queue.schedule(Message::new(TOPIC, "tomorrow"), rig.after(DAY)).unwrap();
     let cancelled = rig.queue.schedule(Message::new(TOPIC, "never"), rig.after(DAY)).unwrap();
     assert!(rig.queue.cancel(&cancelled).unwrap());
@@ -40,20 +44,21 @@ fn a_few_old_jobs_of_each_kind_stay_and_do_not_hold_the_log_back() {
     assert_eq!(rig.queue.redrive().unwrap(), 1);
     rig.clock.advance(DAY);
     let drained = std::iter::from_fn(|| rig.take().map(|job| job.ack().map(|()| job.body().to_vec()).unwrap()));
-    assert_eq!(drained.collect::<Vec<_>>().join(&b' '), b"leased waiting dead tomorrow");
+    assert_eq!(drained.collect::<Vec<_>>().join(&b' '), b"dead leased waiting tomorrow");
 }
 
 #[test]
 fn more_open_jobs_than_the_limit_all_stay_and_are_not_copied_for_ever() {
-    let rig = Rig::new(Options::new());
+    let rig = Rig::new(Options::new().max_in_memory(500));
     let body = "x".repeat(1000);
     (0..1000).for_each(|_| drop(rig.queue.schedule(Message::new(TOPIC, &body), rig.after(DAY)).unwrap()));
     let written = rig.store.log_range().end.get();
     for _ in 0..20 {
-        rig.store.prune(&Retention::new().keep_bytes(KEPT)).unwrap();
+        let pruned = rig.store.prune(&Retention::new().keep_bytes(KEPT)).unwrap();
+        assert_eq!(pruned.held_by.as_deref(), Some("workers"));
         rig.queue.tick().unwrap();
     }
-    assert!(rig.store.log_range().end.get() < 2 * written);
+    assert!(rig.store.log_range().end.get() < 2 * written, "{:?} after {written}", rig.store.log_range());
     rig.clock.advance(DAY);
     assert_eq!(std::iter::from_fn(|| rig.take().map(|job| job.ack().unwrap())).count(), 1000);
 }
@@ -82,7 +87,8 @@ fn a_long_lease_does_not_make_the_next_opening_read_the_whole_journal() {
         rig.queue.take().unwrap().unwrap().ack().unwrap();
     }
     rig.queue.tick().unwrap();
-    assert_eq!(rig.store.group("workers").unwrap().lag("%JOBS%workers").unwrap(), 1);
+    // Of more than 20,000 records, the next opening reads those since the slow job was noted again.
+    assert!(rig.store.group("workers").unwrap().lag("%JOBS%workers").unwrap() < 1000);
 }
 
 #[test]

@@ -2,8 +2,8 @@
 
 use std::panic::Location;
 use std::path::Path;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, RwLock};
 use std::time::Duration;
 use std::{fs, io};
 
@@ -15,6 +15,8 @@ use tempfile::TempDir;
 pub const TOPIC: &str = "jobs";
 pub const GROUP: &str = "workers";
 pub const SEGMENT_BYTES: u64 = 64 << 10;
+pub const SECOND: Duration = Duration::from_secs(1);
+pub const HOUR: Duration = Duration::from_secs(3600);
 pub const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 /// Only a test that fails waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(60);
@@ -22,10 +24,13 @@ pub const PATIENCE: Duration = Duration::from_secs(60);
 #[derive(Default)]
 pub struct Disk {
     pub is_full: AtomicBool,
+    /// Every I/O call waits while a test holds this lock for writing.
+    pub stall: RwLock<()>,
 }
 
 impl Observer for Disk {
     fn before(&self, operation: &Operation<'_>, _: &Path) -> io::Result<()> {
+        drop(self.stall.read());
         let needs_space = matches!(operation, Operation::CreateDir | Operation::Write(_) | Operation::Allocate);
         if needs_space && self.is_full.load(SeqCst) { Err(io::ErrorKind::StorageFull.into()) } else { Ok(()) }
     }
@@ -43,29 +48,43 @@ pub struct Rig {
     pub clock: ManualClock,
     pub disk: Arc<Disk>,
     options: Options,
+    store_options: mqsilo::Options,
     lives: u32,
     _watch: Watch,
     root: TempDir,
 }
 
-fn open_store(path: &Path) -> Arc<Store> {
+pub fn small_files() -> mqsilo::Options {
     let small = mqsilo::Options::new().segment_bytes(SEGMENT_BYTES).queue_file_entries(100);
-    Arc::new(small.index_slots(500).index_entries(2000).sync_interval(None).open(path).unwrap())
+    small.index_slots(500).index_entries(2000)
 }
 
 impl Rig {
     pub fn new(options: Options) -> Self {
-        let clock = ManualClock::default();
-        clock.set_wall(Timestamp::from_millis(1_700_000_000_000));
-        Self { clock: clock.clone(), ..Self::in_real_time(options.manual_clock(&clock)) }
+        Self::on(small_files(), options)
+    }
+
+    pub fn on(store_options: mqsilo::Options, options: Options) -> Self {
+        let clock = ManualClock::new(Timestamp::from_millis(1_700_000_000_000));
+        Self { clock: clock.clone(), ..Self::open(store_options.clock(clock.clone()), options.manual_clock(&clock)) }
     }
 
     pub fn in_real_time(options: Options) -> Self {
+        Self::open(small_files(), options)
+    }
+
+    pub fn open(store_options: mqsilo::Options, options: Options) -> Self {
         let (root, disk) = (tempfile::tempdir().unwrap(), Arc::new(Disk::default()));
-        let _watch = seam::watch(root.path(), disk.clone());
-        let store = open_store(&root.path().join("0"));
+        let (_watch, store_options) = (seam::watch(root.path(), disk.clone()), store_options.sync_interval(None));
+        let store = Arc::new(store_options.open(root.path().join("0")).unwrap());
         let queue = options.open(&store, TOPIC, GROUP).unwrap();
-        Self { queue, store, clock: ManualClock::default(), disk, options, lives: 0, _watch, root }
+        Self { queue, store, clock: ManualClock::default(), disk, options, store_options, lives: 0, _watch, root }
+    }
+
+    /// Like [`crash`](Self::crash), and opens the store with other options from now on.
+    pub fn crash_into(&mut self, change: impl FnOnce(mqsilo::Options) -> mqsilo::Options) {
+        self.store_options = change(self.store_options.clone());
+        self.crash();
     }
 
     /// Goes on with a copy of the files as a kill would leave them.
@@ -74,7 +93,7 @@ impl Rig {
         self.lives += 1;
         let next = self.root.path().join(self.lives.to_string());
         copy(self.store.path(), &next);
-        self.store = open_store(&next);
+        self.store = Arc::new(self.store_options.open(&next).unwrap());
         self.queue = self.options.open(&self.store, TOPIC, GROUP).unwrap();
     }
 
@@ -89,6 +108,13 @@ impl Rig {
     pub fn take(&self) -> Option<Lease> {
         self.queue.tick().unwrap();
         self.queue.take_timeout(Duration::ZERO).unwrap()
+    }
+
+    /// Acknowledges every job that is ready, and returns their bodies.
+    pub fn drain(&self) -> Vec<String> {
+        let run = |job: Lease| job.ack().map(|()| String::from_utf8_lossy(job.body()).into_owned()).unwrap();
+        self.queue.tick().unwrap();
+        std::iter::from_fn(|| self.queue.take_timeout(Duration::ZERO).unwrap()).map(run).collect()
     }
 
     /// Ready, leased, scheduled and dead.

@@ -9,7 +9,7 @@ use futures_executor::block_on;
 use mqsilo::Message;
 use mqsilo_workqueue::{ErrorKind, Options};
 
-use crate::rig::{PATIENCE, Rig, TOPIC};
+use crate::rig::{DAY, PATIENCE, Rig, TOPIC};
 
 #[test]
 fn threads_and_tasks_share_the_jobs_and_end_at_a_shutdown() {
@@ -40,7 +40,8 @@ fn threads_and_tasks_share_the_jobs_and_end_at_a_shutdown() {
 
 #[test]
 fn a_waiting_worker_gets_a_job_when_it_is_due_and_again_when_its_lease_has_run_out() {
-    let rig = Rig::in_real_time(Options::new().lease_time(Duration::from_millis(30)));
+    let time = Duration::from_millis(30);
+    let rig = Rig::in_real_time(Options::new().lease_time(time).backoff(time, time));
     let due = SystemTime::now() + Duration::from_millis(150);
     rig.queue.schedule(Message::new(TOPIC, "later"), due).unwrap();
     let first = rig.queue.take_timeout(PATIENCE).unwrap().unwrap();
@@ -83,6 +84,8 @@ fn a_job_that_kills_the_process_ends_as_a_dead_letter_with_all_that_it_had() {
         let job = rig.take().unwrap();
         assert_eq!(job.attempt(), attempt);
         rig.crash();
+        assert!(rig.take().is_none());
+        rig.clock.advance(DAY);
     }
     assert!(rig.take().is_none());
     let letter = rig.store.read_topic("%DLQ%workers").next().unwrap().unwrap();
@@ -135,4 +138,36 @@ fn a_worker_rests_again_after_a_job() {
     let queue = rig.queue.clone();
     thread::spawn(move || rested.send(poll(Box::pin(queue.take_async()).as_mut()).is_pending()));
     assert_eq!(has_rested.recv_timeout(PATIENCE), Ok(true));
+}
+
+#[test]
+fn futures_stay_pending_while_a_write_waits_and_a_dropped_one_uses_no_attempt() {
+    let rig = Rig::open(mqsilo::Options::new().disk_budget(8 << 20, mqsilo::WhenFull::Refuse), Options::new());
+    ["first", "second"].into_iter().for_each(|body| rig.add(body));
+    let first = rig.queue.take().unwrap().unwrap();
+    rig.store.sync().unwrap();
+    let stall = rig.disk.stall.write().unwrap();
+    let context = &mut Context::from_waker(Waker::noop());
+    // If any of these wrote on this thread, the test would never end.
+    let mut acked = Box::pin(first.ack_durable_async());
+    assert!(acked.as_mut().poll(context).is_pending());
+    assert!(Box::pin(rig.queue.take_async()).as_mut().poll(context).is_pending());
+    assert!(Box::pin(rig.queue.wait_async("any")).as_mut().poll(context).is_pending());
+    drop(stall);
+    block_on(acked).unwrap();
+    let second = block_on(rig.queue.take_async()).unwrap().unwrap();
+    assert_eq!((second.body(), second.attempt()), (&b"second"[..], 1));
+}
+
+#[test]
+fn a_worker_with_a_backlog_lets_other_tasks_run() {
+    let rig = Rig::new(Options::new());
+    (0..100).for_each(|_| rig.add(""));
+    let worker = async {
+        while let Some(job) = rig.queue.take_async().await.unwrap() {
+            job.ack().unwrap();
+        }
+    };
+    assert!(Box::pin(worker).as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending());
+    assert!(rig.counts()[0] > 0);
 }

@@ -14,7 +14,7 @@ use fastrand::Rng;
 use mqsilo::{ManualClock, Message, Store, Timestamp};
 use mqsilo_workqueue::{ErrorKind, Options, WorkQueue};
 
-use super::{GROUP, MAX_ATTEMPTS, TOPIC, ack_with_result, name_of, results};
+use super::{GROUP, MAX_ATTEMPTS, TOPIC, ack_with_result, name_of, options_for, results};
 use crate::crash::image::Image;
 use crate::crash::kill::KILLS_PER_STORE;
 use crate::crash::workers::run_all;
@@ -42,7 +42,7 @@ fn due_of(name: &str) -> Result<i64> {
 
 /// Runs the application that the sweep kills. It prints a line for each job that it adds, takes or acknowledges.
 pub fn work_until_killed(dir: &Path, seed: u64) -> Result<()> {
-    let (store, queue) = &open(dir, Options::new().ordered_by_key(seed.is_multiple_of(2)))?;
+    let (store, queue) = &open(dir, options_for(seed))?;
     let held = &Mutex::default();
     let fail = |error: anyhow::Error| {
         eprintln!("error: {error:#}");
@@ -85,6 +85,9 @@ fn work(store: &Store, queue: &WorkQueue, held: &Mutex<BTreeMap<String, Instant>
         let other = held()?.insert(name.clone(), asked + LEASE);
         ensure!(other.is_none_or(|until| until <= Instant::now()) || asked.elapsed() >= LEASE, "{name} has two leases");
         println!("taken {name} {attempt}");
+        if job.last_error().is_some_and(|error| !error.contains("the process ended")) {
+            println!("failed {name} {}", attempt - 1);
+        }
         let is_slow = rng.u8(..30) == 0;
         thread::sleep(if is_slow { LEASE * 3 / 2 } else { Duration::from_micros(50) });
         held()?.retain(|own, until| (own, *until) != (&name, asked + LEASE));
@@ -106,6 +109,8 @@ fn work(store: &Store, queue: &WorkQueue, held: &Mutex<BTreeMap<String, Instant>
 struct Reports {
     added: BTreeSet<String>,
     taken: BTreeSet<(String, u32)>,
+    /// For each job, how many of its attempts have failed in another way than by a kill, and were followed by another.
+    failures: BTreeMap<String, u32>,
     /// The acknowledged jobs, each with the number of the attempt that acknowledged it.
     done: BTreeMap<String, u32>,
 }
@@ -146,7 +151,9 @@ fn kill_one(dir: &Path, rng: &mut Rng, reports: &mut Reports) -> Result<()> {
         let (name, attempt) = (name.to_owned(), attempt.parse()?);
         let is_new = match what {
             "added" => reports.added.insert(name),
-            "taken" => attempt <= MAX_ATTEMPTS && reports.taken.insert((name, attempt)),
+            // A kill beside other jobs does not count towards the limit.
+            "taken" => attempt <= MAX_ATTEMPTS + KILLS_PER_STORE as u32 && reports.taken.insert((name, attempt)),
+            "failed" => *reports.failures.entry(name).and_modify(|count| *count += 1).or_insert(1) < MAX_ATTEMPTS,
             _ => reports.done.insert(name, attempt).is_none(),
         };
         ensure!(is_new, "this is one time too many: {line}");
@@ -163,6 +170,8 @@ fn check(dir: &Path, reports: &Reports) -> Result<()> {
     let clock = ManualClock::default();
     clock.set_wall(Timestamp::from_millis(now() + 2 * 86_400_000));
     let (store, queue) = open(dir, Options::new().manual_clock(&clock))?;
+    // The jobs that were leased back off.
+    clock.advance(Duration::from_secs(1));
     queue.tick()?;
     while let Some(job) = queue.take_timeout(Duration::ZERO)? {
         ensure!(
@@ -177,7 +186,7 @@ fn check(dir: &Path, reports: &Reports) -> Result<()> {
     for letter in queue.dead_letters() {
         let letter = letter?;
         ensure!(
-            letter.attempt() == MAX_ATTEMPTS && ended.insert(name_of(&letter)),
+            letter.attempt() >= MAX_ATTEMPTS && ended.insert(name_of(&letter)),
             "{} is wrongly dead",
             name_of(&letter)
         );

@@ -10,7 +10,7 @@ use std::collections::BTreeSet;
 
 use anyhow::{Result, ensure};
 use mqsilo::{ErrorKind, Message, Store};
-use mqsilo_workqueue::{Job, Lease};
+use mqsilo_workqueue::{Job, Lease, Options};
 
 pub use kills::{run as kill, work_until_killed};
 pub use power_cuts::run as cut_power;
@@ -19,6 +19,11 @@ const TOPIC: &str = "jobs";
 const GROUP: &str = "workers";
 const RESULTS: &str = "results";
 const MAX_ATTEMPTS: u32 = 3;
+
+/// Returns the options for a seed. Most seeds keep few jobs in memory, so that the others wait in the timing wheel.
+pub fn options_for(seed: u64) -> Options {
+    Options::new().ordered_by_key(seed.is_multiple_of(2)).max_in_memory([0, 2, 0, 10_000][(seed / 2 % 4) as usize])
+}
 
 fn name_of(job: &Job) -> String {
     String::from_utf8_lossy(job.body()).into_owned()

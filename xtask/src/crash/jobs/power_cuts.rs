@@ -8,10 +8,10 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
 use mqsilo::{ManualClock, Message, Retention, Store, Timestamp};
-use mqsilo_workqueue::{ErrorKind, Lease, Options, WorkQueue};
+use mqsilo_workqueue::{ErrorKind, Lease, WorkQueue};
 use segment::seam;
 
-use super::{GROUP, MAX_ATTEMPTS, RESULTS, TOPIC, ack_with_result, name_of, results};
+use super::{GROUP, MAX_ATTEMPTS, RESULTS, TOPIC, ack_with_result, name_of, options_for, results};
 use crate::crash::disk::Disk;
 use crate::crash::image::Image;
 use crate::crash::recorder::Recorder;
@@ -57,8 +57,7 @@ impl QueueRun {
         let store = Arc::new(small.sync_interval(None).background_threads(false).open(root.join("store"))?);
         let clock = ManualClock::default();
         clock.set_wall(now);
-        let options =
-            Options::new().lease_time(LEASE).max_attempts(MAX_ATTEMPTS).ordered_by_key(seed.is_multiple_of(2));
+        let options = options_for(seed).lease_time(LEASE).max_attempts(MAX_ATTEMPTS);
         let queue = options.manual_clock(&clock).open(&store, TOPIC, GROUP)?;
         Ok(Self { leases: Vec::new(), queue, store, clock, jobs: BTreeMap::new(), scheduled: Vec::new() })
     }

@@ -104,7 +104,9 @@ pub(super) fn find(store: &Store, version: Option<Version>) -> mqsilo::Result<Ve
         }
     }
     let groups: BTreeSet<_> = store.stats()?.groups.into_iter().map(|position| position.group).collect();
-    for group in groups.iter().filter(|name| name.trim_end_matches("@broadcast").len() > MAX_GROUP_BYTES) {
+    // No client uses the group with which a work queue holds its jobs' messages.
+    let groups = groups.iter().filter(|name| !name.starts_with(JOBS_PREFIX));
+    for group in groups.filter(|name| name.trim_end_matches("@broadcast").len() > MAX_GROUP_BYTES) {
         note(Hazard::LongGroup, &|| format!("`{group}`"));
     }
     Ok(found.into_values().filter(|finding| version != Some(Version::V5_5) || !finding.is_only_in_4_9()).collect())

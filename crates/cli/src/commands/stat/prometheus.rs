@@ -4,7 +4,9 @@ use std::fmt::Display;
 use std::path::Path;
 
 use mqsilo::{GroupStats, QueueStats, Stats, Total, TotalKey, is_system_group, is_system_topic};
+use mqsilo_workqueue::Counts;
 
+use super::work_queues::WorkQueues;
 use crate::output::Output;
 use crate::time;
 
@@ -20,9 +22,9 @@ impl<'a> Metrics<'a> {
         Metrics { out, store: label("store", store.display()) }
     }
 
-    /// Prints the metrics for queues and groups. If `whole` is true, also prints the metrics for the commit log as a
-    /// whole.
-    pub fn stats(&mut self, stats: &Stats, whole: bool) {
+    /// Prints the metrics for queues, groups and work queues. If `whole` is true, also prints the metrics for the
+    /// commit log as a whole.
+    pub fn stats(&mut self, stats: &Stats, jobs: &WorkQueues, whole: bool) {
         if whole {
             let (start, end) = (stats.log_start.get(), stats.log_end.get());
             for (name, help, value) in [
@@ -35,7 +37,8 @@ impl<'a> Metrics<'a> {
             }
         }
 
-        let queues = |value: fn(&QueueStats) -> u64| stats.queues.iter().map(move |it| (queue_labels(it), value(it)));
+        let queues =
+            |value: fn(&QueueStats) -> u64| stats.queues.iter().map(move |it| (queue_labels(it, jobs), value(it)));
         self.gauge("queue_min_offset", "The offset of the oldest message.", queues(|queue| queue.min_offset.get()));
         self.gauge("queue_max_offset", "The offset of the next message.", queues(|queue| queue.max_offset.get()));
 
@@ -50,6 +53,15 @@ impl<'a> Metrics<'a> {
             Some((group_labels(group), time::age(then, now).as_millis() as f64 / 1000.0))
         });
         self.gauge("group_lag_seconds", "The age of the oldest message that the group has not read.", ages);
+
+        if !jobs.is_empty() {
+            for (index, (name, help, _)) in Counts::default().gauges().into_iter().enumerate() {
+                let sample = |(group, topic, counts): (_, _, &Counts)| {
+                    (label("group", group) + &label("topic", topic), counts.gauges()[index].2)
+                };
+                self.gauge(name, help, jobs.iter().map(sample));
+            }
+        }
     }
 
     pub fn totals(&mut self, by: &str, rows: &[Total]) {
@@ -68,8 +80,10 @@ impl<'a> Metrics<'a> {
     }
 }
 
-fn queue_labels(queue: &QueueStats) -> String {
-    label("topic", &queue.topic) + &label("queue", queue.queue_id) + &label("system", is_system_topic(&queue.topic))
+fn queue_labels(queue: &QueueStats, jobs: &WorkQueues) -> String {
+    label("topic", &queue.topic)
+        + &label("queue", queue.queue_id)
+        + &label("system", jobs.is_system_topic(&queue.topic))
 }
 
 fn group_labels(group: &GroupStats) -> String {

@@ -1,18 +1,19 @@
 //! Prints a store's statistics as human-readable tables.
 
 use indicatif::{HumanBytes, HumanCount};
-use mqsilo::{GroupStats, IndexFileStats, QueueStats, Stats, is_system_group, is_system_topic};
+use mqsilo::{GroupStats, IndexFileStats, QueueStats, Stats, is_system_group};
 
+use super::work_queues::WorkQueues;
 use crate::output::table::Align::{Left, Right};
 use crate::output::table::Table;
 use crate::output::{Output, counted};
 use crate::time::{self, LocalClock};
 
-/// Prints the tables of queues and groups, with a broker's system topics and groups last. If `whole` is true, also
-/// prints the summary of the store and its index files.
-pub fn print(stats: &Stats, log_bytes: u64, whole: bool, out: &mut Output) {
+/// Prints the tables of queues, groups and work queues, with the system topics and groups last. If `whole` is true,
+/// also prints the summary of the store and its index files.
+pub fn print(stats: &Stats, jobs: &WorkQueues, log_bytes: u64, whole: bool, out: &mut Output) {
     let (system_queues, user_queues): (Vec<_>, _) =
-        stats.queues.iter().partition(|queue| is_system_topic(&queue.topic));
+        stats.queues.iter().partition(|queue| jobs.is_system_topic(&queue.topic));
     let (system_groups, user_groups): (Vec<_>, _) =
         stats.groups.iter().partition(|group| is_system_group(&group.group));
     if whole {
@@ -23,6 +24,7 @@ pub fn print(stats: &Stats, log_bytes: u64, whole: bool, out: &mut Output) {
         index_files(&stats.index_files).print_section(out);
     }
     groups("GROUP", user_groups).print_section(out);
+    work_queues(jobs).print_section(out);
     queues("SYSTEM TOPIC", &system_queues).print_section(out);
     groups("SYSTEM GROUP", system_groups).print_section(out);
 }
@@ -52,6 +54,25 @@ fn queues(title: &str, queues: &[&QueueStats]) -> Table<5> {
     for queue in queues {
         let messages = HumanCount(queue.max_offset.get().saturating_sub(queue.min_offset.get()));
         table.row([&queue.topic, &queue.queue_id, &queue.min_offset, &queue.max_offset, &messages]);
+    }
+    table
+}
+
+fn work_queues(jobs: &WorkQueues) -> Table<7> {
+    let mut table = Table::new([
+        ("WORK QUEUE", Left),
+        ("TOPIC", Left),
+        ("READY", Right),
+        ("LEASED", Right),
+        ("SCHEDULED", Right),
+        ("DEAD", Right),
+        ("AGE", Right),
+    ]);
+    for (group, topic, counts) in jobs.iter() {
+        let [ready, leased, scheduled, dead] =
+            [counts.ready, counts.leased, counts.scheduled, counts.dead].map(HumanCount);
+        let age = counts.oldest_ready_age.map_or("-".to_owned(), time::show_age);
+        table.row([&group, &topic, &ready, &leased, &scheduled, &dead, &age]);
     }
     table
 }

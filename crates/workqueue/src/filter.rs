@@ -1,0 +1,78 @@
+//! Selects jobs.
+
+use mqsilo::Timestamp;
+
+use crate::{Job, JobState, Priority};
+
+/// Selects among a queue's open jobs and dead letters. A job must meet every condition that is set, so a new filter
+/// selects them all.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Filter {
+    states: Vec<JobState>,
+    pub(crate) id: Option<String>,
+    key: Option<String>,
+    tag: Option<String>,
+    error: Option<String>,
+    priority: Option<Priority>,
+    due_before: Option<Timestamp>,
+}
+
+impl Filter {
+    /// Returns a filter that selects every open job and every dead letter.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Selects the jobs in this state. Call it again to select those in any of several states.
+    pub fn state(mut self, state: JobState) -> Self {
+        self.states.push(state);
+        self
+    }
+
+    /// Selects the job with this [id](Job::id), without reading the others. If a dead letter and a newer open job share
+    /// the id, both are selected.
+    pub fn id(self, id: impl Into<String>) -> Self {
+        Self { id: Some(id.into()), ..self }
+    }
+
+    /// Selects the jobs that have this among their keys.
+    pub fn key(self, key: impl Into<String>) -> Self {
+        Self { key: Some(key.into()), ..self }
+    }
+
+    /// Selects the jobs with this tag.
+    pub fn tag(self, tag: impl Into<String>) -> Self {
+        Self { tag: Some(tag.into()), ..self }
+    }
+
+    /// Selects the jobs whose [last error](Job::last_error) contains `text`.
+    pub fn error_contains(self, text: impl Into<String>) -> Self {
+        Self { error: Some(text.into()), ..self }
+    }
+
+    /// Selects the jobs with this priority.
+    pub fn priority(self, priority: Priority) -> Self {
+        Self { priority: Some(priority), ..self }
+    }
+
+    /// Selects the jobs that are or were due before `time`.
+    pub fn due_before(self, time: impl Into<Timestamp>) -> Self {
+        Self { due_before: Some(time.into()), ..self }
+    }
+
+    pub(crate) fn accepts(&self, state: JobState) -> bool {
+        self.states.is_empty() || self.states.contains(&state)
+    }
+
+    /// Returns true if `job` meets every condition.
+    pub fn matches(&self, job: &Job) -> bool {
+        self.accepts(job.state())
+            && self.id.as_ref().is_none_or(|id| job.id() == *id)
+            && self.key.as_ref().is_none_or(|key| job.message.keys().any(|own| own == *key))
+            && self.tag.as_ref().is_none_or(|tag| job.message.tag().is_some_and(|own| own == *tag))
+            && self.error.as_ref().is_none_or(|text| job.last_error().is_some_and(|error| error.contains(text)))
+            && self.priority.is_none_or(|priority| job.priority() == priority)
+            && self.due_before.is_none_or(|time| job.due() < time)
+    }
+}

@@ -1,0 +1,118 @@
+//! Adds the occurrences of recurring jobs when they are due.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use mqsilo::{Store, Timestamp};
+
+use super::State;
+use crate::ledger::{Ledger, MAX_BATCH_JOBS};
+use crate::new_job::Due;
+use crate::options::{Now, is_clock_corrected};
+use crate::{Error, Missed, NewJob, Recurring, Result};
+
+/// How long the queue waits before it tries again to add an occurrence that the store has refused.
+const RETRY_AFTER: Duration = Duration::from_millis(250);
+/// Under [`Missed::Skip`], an occurrence counts as missed if it is added later than this.
+const MAX_LATENESS_MILLIS: i64 = 60_000;
+
+/// The recurring jobs that the program has defined.
+#[derive(Debug, Default)]
+pub(super) struct Occurrences {
+    by_name: BTreeMap<String, Defined>,
+    /// The earliest of the jobs' next occurrences.
+    next: Option<Timestamp>,
+    /// The reading of the monotonic clock before which nothing is tried again.
+    paused_until: Duration,
+}
+
+#[derive(Debug)]
+struct Defined {
+    job: Recurring,
+    /// The time at which the job was given to this queue. Earlier occurrences were missed.
+    since: Timestamp,
+    /// The time at which the job must be looked at again.
+    next: Timestamp,
+}
+
+impl Occurrences {
+    pub(super) fn next_due(&self, now: Now) -> Timestamp {
+        self.next.filter(|_| now.steady >= self.paused_until).unwrap_or(Timestamp::MAX)
+    }
+
+    /// Makes the queue look at every job again, because the clock or the stored progress has changed.
+    pub(super) fn reconsider(&mut self) {
+        self.by_name.values_mut().for_each(|defined| defined.next = Timestamp::MIN);
+        self.update_next();
+    }
+
+    fn update_next(&mut self) {
+        self.next = self.by_name.values().map(|defined| defined.next).min();
+    }
+}
+
+impl State {
+    pub(crate) fn recur(&mut self, job: Recurring, now: Now) -> Result<()> {
+        self.ledger.check(&self.store, &NewJob::new(job.message.as_message()), now.wall)?;
+        if job.next_after(now.wall).is_none() {
+            return Err(Error::invalid(format!("the recurring job {:?} has no future occurrence", job.name)));
+        }
+        self.occurrences.by_name.insert(job.name.clone(), Defined { job, since: now.wall, next: Timestamp::MIN });
+        self.occurrences.update_next();
+        self.add_occurrences(now);
+        Ok(())
+    }
+
+    pub(crate) fn stop_recurring(&mut self, name: &str, now: Now) -> Result<bool> {
+        let is_stored = self.ledger.last_occurrence(name).is_some();
+        if is_stored {
+            self.ledger.note_recurring(&self.store, name, None, None, now.wall)?;
+        }
+        let was_defined = self.occurrences.by_name.remove(name).is_some();
+        self.occurrences.update_next();
+        Ok(is_stored || was_defined)
+    }
+
+    /// Adds a bounded number of the occurrences that are due. A failure is only logged, since it must not keep the
+    /// stored jobs from running.
+    pub(super) fn add_occurrences(&mut self, now: Now) {
+        if self.is_shut_down || self.occurrences.next_due(now) > now.wall {
+            return;
+        }
+        for defined in self.occurrences.by_name.values_mut().filter(|defined| defined.next <= now.wall) {
+            if let Err(cause) = defined.catch_up(&mut self.ledger, &self.store, now.wall) {
+                tracing::warn!(%cause, name = defined.job.name, "could not add a recurring job; retrying");
+                self.occurrences.paused_until = now.steady.saturating_add(RETRY_AFTER);
+            }
+        }
+        self.occurrences.update_next();
+    }
+}
+
+impl Defined {
+    fn catch_up(&mut self, ledger: &mut Ledger, store: &Store, now: Timestamp) -> Result<()> {
+        let Self { job, since, next } = self;
+        let mut last = match ledger.last_occurrence(&job.name).filter(|&last| !is_clock_corrected(last, now)) {
+            Some(last) => last,
+            None => ledger.note_recurring(store, &job.name, Some(now), None, now).map(|()| now)?,
+        };
+        *since = now.min(*since);
+        for _ in 0..MAX_BATCH_JOBS {
+            *next = job.next_after(last).unwrap_or(Timestamp::MAX);
+            if *next > now {
+                break;
+            }
+            last = if job.missed == Missed::RunAll { *next } else { job.latest(*next, now) };
+            let is_missed = last < *since || now.as_millis().saturating_sub(last.as_millis()) > MAX_LATENESS_MILLIS;
+            let id = format!("{}@{}", job.name, last.as_millis());
+            let occurrence = NewJob {
+                message: job.message.as_message().dedup_id(&id),
+                due: Due::Since(last),
+                priority: job.priority,
+            };
+            let occurrence = Some(occurrence).filter(|_| !(is_missed && job.missed == Missed::Skip));
+            ledger.note_recurring(store, &job.name, Some(last), occurrence, now)?;
+        }
+        Ok(())
+    }
+}

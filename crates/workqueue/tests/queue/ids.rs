@@ -1,0 +1,95 @@
+//! An id names one job, and transactions follow the store's rule for repeated ids.
+
+use mqsilo::{Message, Store, Transaction};
+use mqsilo_workqueue::{ErrorKind, JobState, NewJob, Options};
+
+use crate::rig::{DAY, Rig, TOPIC};
+
+fn job(body: &str) -> Message<'_> {
+    Message::new(TOPIC, body).dedup_id("id")
+}
+
+#[test]
+fn an_id_names_one_job_for_as_long_as_it_is_open_however_it_is_added() {
+    for way in 0..8 {
+        let rig = Rig::new(Options::new().max_in_memory(way & 1));
+        for (body, is_appended) in [("first", way & 2 == 0), ("second", way & 4 == 0)] {
+            if is_appended {
+                rig.store.append(job(body)).unwrap();
+            } else {
+                assert_eq!(rig.queue.add(NewJob::new(job(body)).after(3 * DAY)).unwrap().is_repeat, body == "second");
+            }
+            rig.clock.advance(2 * DAY);
+        }
+        assert_eq!(rig.queue.job("id").unwrap().unwrap().body(), b"first");
+        assert_eq!(rig.drain(), ["first"], "{way}");
+    }
+}
+
+#[test]
+fn a_cancelled_job_never_runs_under_a_repeat_of_its_id() {
+    let mut rig = Rig::new(Options::new());
+    rig.queue.schedule(job("first"), rig.after(30 * DAY)).unwrap();
+    rig.clock.advance(2 * DAY);
+    rig.queue.schedule(job("second"), rig.after(DAY)).unwrap();
+    rig.store.append(job("third")).unwrap();
+    assert_eq!([(); 2].map(|()| rig.queue.cancel("id").unwrap()), [true, false]);
+    rig.crash();
+    rig.clock.advance(40 * DAY);
+    assert_eq!(rig.drain(), [""; 0]);
+}
+
+#[test]
+fn the_id_of_a_job_that_has_run_or_died_is_free_after_the_dedup_window() {
+    for dies in [false, true] {
+        let rig = Rig::new(Options::new());
+        rig.queue.add(job("first")).unwrap();
+        let lease = rig.take().unwrap();
+        if dies { lease.reject("no") } else { lease.ack() }.unwrap();
+        assert!(rig.queue.add(job("second")).unwrap().is_repeat);
+        rig.clock.advance(2 * DAY);
+        assert!(!rig.queue.add(job("third")).unwrap().is_repeat);
+        assert_eq!((rig.queue.redrive().unwrap(), rig.drain()), (0, vec!["third".into()]));
+        assert_eq!(rig.queue.redrive().unwrap(), u64::from(dies));
+    }
+}
+
+fn effects(store: &Store) -> Transaction<'_> {
+    store.transaction().append(Message::new("mail", "").dedup_id("welcome")).append(Message::new("invoices", ""))
+}
+
+#[test]
+fn a_transaction_is_a_repeat_whether_a_lease_the_queue_or_the_store_commits_it() {
+    for (first, second) in (0..3).flat_map(|first| (0..3).map(move |second| (first, second))) {
+        let rig = Rig::new(Options::new());
+        let commit = |way| match way {
+            0 => effects(&rig.store).commit().unwrap(),
+            1 => {
+                rig.queue.add(NewJob::new(Message::new(TOPIC, "")).priority(mqsilo_workqueue::Priority::High)).unwrap();
+                rig.take().unwrap().ack_with(effects(&rig.store)).unwrap()
+            }
+            _ => rig.queue.add_with(effects(&rig.store), &[Message::new(TOPIC, "follow-up").into()]).unwrap().receipts,
+        };
+        let repeats = [first, second].map(|way| Vec::from_iter(commit(way).iter().map(|it| it.is_duplicate())));
+        assert_eq!(repeats, [[false; 2], [true; 2]]);
+        assert_eq!((rig.store.read_topic("invoices").count(), rig.counts()), (1, [u64::from(first == 2), 0, 0, 0]));
+    }
+}
+
+#[test]
+fn jobs_are_added_with_their_transaction_or_not_at_all_and_a_repeated_job_leaves_the_rest() {
+    let rig = Rig::new(Options::new());
+    let order = || rig.store.transaction().append(Message::new("orders", ""));
+    let jobs = [job("named").into(), job("twice").into(), Message::new(TOPIC, "plain").into()];
+    let refused = rig.queue.add_with(order().if_next_offset("orders", 0, 1), &jobs).unwrap_err();
+    assert_eq!((refused.kind(), rig.counts()), (ErrorKind::Store(mqsilo::ErrorKind::Conflict), [0; 4]));
+    let added = rig.queue.add_with(order(), &jobs).unwrap();
+    assert_eq!(Vec::from_iter(added.jobs.iter().map(|it| it.is_repeat)), [false, true, false]);
+    assert_eq!(rig.queue.job(&added.jobs[2].id).unwrap().unwrap().body(), b"plain");
+
+    let next =
+        rig.take().unwrap().ack_and_add(order(), &[jobs[1].clone(), Message::new(TOPIC, "next").into()]).unwrap();
+    assert_eq!((next.receipts.len(), next.jobs[0].is_repeat, rig.store.read_topic("orders").count()), (1, true, 2));
+    assert_eq!(rig.queue.job("id").unwrap().unwrap().state(), JobState::Acknowledged);
+    assert_eq!(rig.drain(), ["plain", "next"]);
+}
