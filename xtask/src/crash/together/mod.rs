@@ -65,7 +65,7 @@ struct Run {
 impl Run {
     fn new(seed: u64, root: &Path) -> Self {
         let mut rng = Rng::with_seed(seed);
-        let (features, faults) = (features::pick(&mut rng), Faults::pick(&mut rng));
+        let (features, faults) = (features::pick(seed, &mut rng), Faults::pick(&mut rng));
         trace(format_args!("{features:?}\n{faults:?}"));
         Self { world: World::new(root, rng), features, faults }
     }

@@ -5,6 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Context, Result, ensure};
 use mqsilo::{ErrorKind, Message, Receipt, Store, StoredMessage, Timestamp};
 
+use super::features::jobs;
+
 pub const QUEUES: u32 = 2;
 pub const KEYS: [&str; 3] = ["north", "south", "west"];
 
@@ -93,6 +95,11 @@ pub struct Undo {
     topic: &'static str,
     entries: BTreeMap<u64, Entry>,
     ends: BTreeMap<(&'static str, u32), u64>,
+}
+
+/// Returns false for the messages of the work queue, which has a model of its own.
+pub fn is_modelled(read: &mqsilo::Result<StoredMessage>) -> bool {
+    !read.as_ref().is_ok_and(|message| jobs::is_own_topic(message.topic()))
 }
 
 pub fn serial_of(message: &StoredMessage) -> Result<u64> {
@@ -287,6 +294,6 @@ impl Model {
             let message = read?;
             Ok((serial_of(&message)?, message))
         };
-        read.filter(|read| !read.as_ref().is_err_and(is_hole)).map(with_serial).collect()
+        read.filter(|read| !read.as_ref().is_err_and(is_hole)).filter(is_modelled).map(with_serial).collect()
     }
 }

@@ -10,6 +10,7 @@ use fastrand::Rng;
 use mqsilo::{ErrorKind, ManualClock, Message, Options, Receipt, Store, Timestamp};
 use segment::seam::{self, Watch};
 
+use super::features::jobs::Worker;
 use super::model::{Draft, Entry, KEYS, Model, QUEUES};
 use crate::crash::disk::Disk;
 use crate::crash::image::Image;
@@ -73,6 +74,8 @@ pub struct World {
     pub drops_unread: bool,
     /// True if the store may refuse an append because of its disk budget.
     pub may_be_over_budget: bool,
+    /// True if the store has a disk budget, or will get one.
+    pub has_budget: bool,
     pub segment_bytes: u64,
     /// The highest end that the log has had. Retention may have acted on that end before a crash shortened the log.
     pub highest_log_end: u64,
@@ -97,6 +100,8 @@ pub struct World {
 }
 
 struct Process {
+    /// The work queue must end with its process, because dropping it earlier would be a clean shutdown.
+    worker: Option<Worker>,
     store: Option<Arc<Store>>,
     recorder: Arc<Recorder>,
     _watch: Watch,
@@ -120,6 +125,7 @@ impl World {
             last_call_at: START,
             drops_unread: false,
             may_be_over_budget: false,
+            has_budget: false,
             highest_log_end: 0,
             now: START,
             clock: ManualClock::new(Timestamp::from_millis(START)),
@@ -147,6 +153,11 @@ impl World {
 
     pub fn store(&self) -> Result<Arc<Store>> {
         self.process.as_ref().and_then(|process| process.store.clone()).context("the store is closed")
+    }
+
+    /// Returns the place in which the current process keeps its work queue.
+    pub fn worker(&mut self) -> Result<&mut Option<Worker>> {
+        Ok(&mut self.process.as_mut().context("the store is closed")?.worker)
     }
 
     pub fn count(&mut self, what: &'static str) {
@@ -394,7 +405,8 @@ impl World {
     pub fn open(&mut self, left: DiskAfterExit, options: &Options, dies_after: Option<usize>) -> Result<()> {
         let recorder = Arc::new(Recorder::new(&self.root, left.disk));
         recorder.lock().records_crash_points = false;
-        self.process = Some(Process { store: None, _watch: seam::watch(&self.root, recorder.clone()), recorder });
+        self.process =
+            Some(Process { worker: None, store: None, _watch: seam::watch(&self.root, recorder.clone()), recorder });
         self.set_disk_full(self.is_disk_full);
         self.die_after_calls(dies_after);
         self.last_call = "open";

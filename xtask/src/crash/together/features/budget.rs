@@ -47,6 +47,7 @@ impl Budget {
 
 impl Feature for Budget {
     fn configure(&mut self, options: Options, world: &mut World) -> Options {
+        world.has_budget = true;
         self.current = if self.budgets.len() > 1 { self.budgets.remove(0) } else { self.budgets[0] };
         // Omit the budget for a new store with large files, because creating a store refuses sizes that exceed its
         // budget.

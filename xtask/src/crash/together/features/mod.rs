@@ -6,6 +6,7 @@ mod budget;
 mod deletion;
 mod groups;
 mod ids;
+pub mod jobs;
 mod retention;
 mod snapshots;
 mod transactions;
@@ -71,7 +72,7 @@ pub trait Feature: std::fmt::Debug {
     }
 }
 
-pub fn pick(rng: &mut Rng) -> Vec<Box<dyn Feature>> {
+pub fn pick(seed: u64, rng: &mut Rng) -> Vec<Box<dyn Feature>> {
     let optional: [Box<dyn Feature>; 8] = [
         Box::new(transactions::Transactions::default()),
         Box::new(groups::Groups::new(rng)),
@@ -86,6 +87,11 @@ pub fn pick(rng: &mut Rng) -> Vec<Box<dyn Feature>> {
     // Add several appenders, so that the other features have enough messages to work on.
     for _ in 0..=features.len() / 2 {
         features.push(Box::new(appends::Appends));
+    }
+    // This choice takes nothing from `rng`, so that the seeds which tests name keep their runs.
+    if matches!(seed % 10, 0 | 1 | 3 | 8) {
+        // It comes first, because the other features' final checks expect that no job is left.
+        features.insert(0, Box::new(jobs::Jobs::new(rng)));
     }
     features
 }

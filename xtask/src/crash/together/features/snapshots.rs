@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 
-use super::Feature;
+use super::{Feature, jobs};
 use crate::crash::together::world::World;
 
 #[derive(Debug)]
@@ -21,6 +21,7 @@ impl Feature for Snapshots {
             world.model.compare_with(&copy)?;
             let (copied, own) = (copy.stats()?.groups, world.store()?.stats()?.groups);
             ensure!(copied == own, "the snapshot has the groups {copied:?}, and its store {own:?}");
+            ensure!(jobs::stored(&copy)? == jobs::stored(&*world.store()?)?, "the snapshot has other jobs");
             world.count("snapshots");
         }
         Ok(segment::fs::remove_dir_all(&dir)?)

@@ -15,8 +15,8 @@ use mqsilo_backup::{At, ErrorKind, Restored};
 use segment::seam::{self, Observer, Operation};
 
 use super::{Backups, repository};
-use crate::crash::together::features::{budget, groups, transactions};
-use crate::crash::together::model::{Entry, Fate, Model, QUEUES, serial_of};
+use crate::crash::together::features::{budget, groups, jobs, transactions};
+use crate::crash::together::model::{Entry, Fate, Model, QUEUES, is_modelled, serial_of};
 use crate::crash::together::reader::position;
 use crate::crash::together::world::{EVENTS, HOUR, MINUTE, ORDERS, World};
 use crate::crash::trace::trace;
@@ -38,7 +38,7 @@ pub struct Point {
     dated: i64,
     pub log: Range<u64>,
     model: Model,
-    /// The end of each queue and each group's position in it, keyed by a descriptive name.
+    /// The end of each queue and each group's position in it, and each job's attempts, keyed by a descriptive name.
     offsets: BTreeMap<String, u64>,
 }
 
@@ -76,6 +76,7 @@ fn offsets(store: &Store) -> Result<BTreeMap<String, u64>> {
         let position = group.position.get().max(firsts.get(&name).copied().unwrap_or(0));
         offsets.insert(format!("{} in {name}", group.group), position);
     }
+    offsets.extend(jobs::stored(store)?.into_iter().map(|(id, attempts)| (format!("job {id}"), attempts.into())));
     Ok(offsets)
 }
 
@@ -178,12 +179,14 @@ impl Backups {
         let extra = within.iter().find(|it| is_exact && it.stored_at > time);
         ensure!(extra.is_none(), "it has the later {extra:?}");
 
-        let found = store.scan(None).map(|read| serial_of(&read?)).collect::<Result<BTreeSet<_>>>()?;
+        let found =
+            store.scan(None).filter(is_modelled).map(|read| serial_of(&read?)).collect::<Result<BTreeSet<_>>>()?;
         let (kept, absent): (Vec<_>, Vec<_>) = within.into_iter().partition(|it| found.contains(&it.draft.serial));
         let mut model = Model::default();
         model.entries.extend(kept.iter().map(|&it| (it.draft.serial, it.clone())));
         model.entries.values_mut().for_each(|entry| entry.fate = Fate::Stored);
         model.compare_with(store)?;
+        jobs::stored(store)?;
 
         let has_happened = |event| {
             self.events.0.get(event).is_some_and(|at| {
