@@ -13,6 +13,7 @@ use crate::bench::rig::Rig;
 use crate::bench::row::{Row, Unit};
 
 const PEERS: [Contender; 5] = [RAFT_ENGINE, OKAYWAL, Rocketmq4, Rocketmq5, FJALL];
+const JOB_QUEUES: [Contender; 2] = [SQLITE_QUEUE, Contender::Peer("apalis")];
 const WRITERS: u64 = 64;
 const MILLIS: u64 = 1_000;
 
@@ -60,18 +61,18 @@ pub fn transactions(rig: &Rig) -> Result<Vec<Row>> {
     let mut rows = Vec::new();
     for (writers, who) in [(1, "1 writer"), (WRITERS, "64 threads")] {
         let name = format!("durable transaction, {who}, 2 × {SMALL}");
-        rows.extend(compare(rig, &name, SQLITE, &request(rig, Work::Transfers, SMALL, writers))?);
+        rows.extend(compare(rig, &name, &[SQLITE], &request(rig, Work::Transfers, SMALL, writers))?);
     }
     Ok(rows)
 }
 
-/// Compares the work queue with a job queue on SQLite.
+/// Compares the work queue with two job queues on SQLite: a minimal one, and `apalis`.
 pub fn jobs(rig: &Rig) -> Result<Vec<Row>> {
     let mut rows = Vec::new();
     for (work, kind) in [(Work::Jobs, "unsynced"), (Work::DurableJobs, "durable")] {
         for (writers, who) in [(1, "1 worker"), (WRITERS, "64 workers")] {
             let name = format!("enqueue, lease and acknowledge, {kind}, {who}");
-            rows.extend(compare(rig, &name, SQLITE_QUEUE, &request(rig, work, SMALL, writers))?);
+            rows.extend(compare(rig, &name, &JOB_QUEUES, &request(rig, work, SMALL, writers))?);
         }
     }
     Ok(rows)
@@ -83,9 +84,9 @@ fn request(rig: &Rig, work: Work, body: Body, writers: u64) -> Request {
     Request { writers, millis: Some(rig.scaled(MILLIS)), ..untimed }
 }
 
-/// Runs the request on new stores of mqsilo and of `peer`, and returns the row that compares their rates.
-fn compare(rig: &Rig, name: &str, peer: Contender, request: &Request) -> Result<Vec<Row>> {
+/// Runs the request on new stores of mqsilo and of the `peers`, and returns the rows that compare their rates.
+fn compare(rig: &Rig, name: &str, peers: &[Contender], request: &Request) -> Result<Vec<Row>> {
     let mut stores = OpenStores::start(rig, &[], request)?;
-    let samples = rig.interleave(&[Mqsilo, peer], |contender| stores.write(contender, request))?;
-    Ok(peer_rows(name, &samples, &[peer]))
+    let samples = rig.interleave(&[&[Mqsilo], peers].concat(), |contender| stores.write(contender, request))?;
+    Ok(peer_rows(name, &samples, peers))
 }
