@@ -93,7 +93,9 @@ pub(super) fn examine(
         Some(last) => footprint.freed_by(paths, &prune::expired_derived_files(view, last.next)?),
         None => Ok(0),
     };
-    let mut derived_bytes = freed_with(&old)?;
+    // Finding the queue and index files that would go takes many reads, and matters only if the segments fall short.
+    let lent = bytes_of(old.iter().filter(|segment| segment.is_borrowed));
+    let mut derived_bytes = if bytes_of(&old) - lent >= lacking { 0 } else { freed_with(&old)? };
     if let Some(short @ 1..) = lacking.checked_sub(bytes_of(&old) + derived_bytes + pinned) {
         let saved = Footprint::saved_bytes(paths)?;
         if saved >= short {
