@@ -127,7 +127,8 @@ impl Rig {
                 driver.command(&self.path("java-home"), &options, "Chronicle")?
             }
             Contender::Peer(name) => {
-                let mut command = Command::new(once(&self.peers, || build_outside("peers", &[]))?);
+                let mut command =
+                    Command::new(once(&self.peers, || build_outside("peers", &["--features", "apalis"]))?);
                 command.arg(name);
                 command
             }
