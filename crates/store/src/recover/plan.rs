@@ -11,6 +11,7 @@ use commitlog::CommitLog;
 use consumequeue::{ENTRY_LEN, Entry, Queue};
 use foldhash::HashMap;
 use indexfile::{FileState, Survey};
+use segment::fs;
 
 use super::report::{self, Recovery};
 use super::walk::KnownEnd;
@@ -313,6 +314,14 @@ fn plan_from_files(
     // entries from the whole log instead.
     let is_past_checkpoint = inventory.current_state().is_some_and(|state| state.queues_end < log.start());
     if inventory.writer_status == WriterStatus::Live && is_past_checkpoint {
+        plan.queues_from = log.start();
+    }
+    // If it was mqsilo that crashed, a transaction anywhere in the log may have moved a group whose position was never
+    // saved. Only mqsilo's own checkpoint could have ruled that out.
+    let has_lost_state = inventory.state.is_none() || inventory.state_damage.is_some();
+    if inventory.writer_status == WriterStatus::Crashed
+        && (inventory.current_state().is_some() || (has_lost_state && fs::exists(&inventory.paths.own())?))
+    {
         plan.queues_from = log.start();
     }
     // Skip the search for missing queue entries if another process, such as a broker, is writing the store. Entries

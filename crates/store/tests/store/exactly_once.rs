@@ -2,6 +2,7 @@
 
 use mqsilo::{Conflict, ErrorKind, Group, Message, Reader, ResetTo, Result, Retention, Store, Timestamp, Transaction};
 
+use crate::orders::{self, TOPIC};
 use crate::scratch::{Scratch, idle};
 
 fn shop(scratch: &Scratch, orders: u32) -> (Store, Group) {
@@ -348,4 +349,26 @@ fn a_reader_of_many_queues_cannot_bill_what_a_reader_of_one_has_billed() {
         reader = after(1, reader);
         assert_eq!(found(bill(&store, &billing, &reader).commit()), 2);
     }
+}
+
+#[test]
+fn a_groups_advance_survives_a_kill_that_loses_the_state_file_after_the_clock_was_set_back() {
+    let (scratch, clock) = (Scratch::new(), mqsilo::ManualClock::new(Timestamp::from_millis(1 << 41)));
+    let options = mqsilo::Options::new().segment_bytes(256 << 10).sync_interval(None).background_threads(false);
+    let store = options.clock(clock.clone()).open(scratch.path()).unwrap();
+    orders::append(&store, 0..3);
+    store.checkpoint().unwrap();
+    clock.set_wall(Timestamp::from_millis(1 << 40));
+    let group = store.group("billing").unwrap();
+    let mut reader = group.read_topic(TOPIC);
+    reader.next().unwrap().unwrap();
+    store.transaction().advance(&group, &reader).commit().unwrap();
+    // Enough for the queue to write out its buffer, several segments after the transaction.
+    (0..17_000).for_each(|_| _ = store.append(Message::new(TOPIC, "")).unwrap());
+    scratch.crash(store);
+    std::fs::remove_file(scratch.path().join("mqsilo/state")).unwrap();
+
+    let position = |store: Store| store.group("billing").unwrap().position(TOPIC, 0);
+    assert_eq!(position(Store::open_read_only(scratch.path()).unwrap()), Some(1.into()));
+    assert_eq!(position(Store::open(scratch.path()).unwrap()), Some(1.into()));
 }
