@@ -85,14 +85,8 @@ fn a_restore_to_a_time_keeps_the_messages_that_follow_a_point_made_by_a_reset_cl
 }
 
 #[test]
-fn a_restore_to_a_time_finds_the_history_before_a_gap_whose_next_messages_are_misdated() {
-    let trace = output_of("together --seed 920749");
-    assert!(trace.contains("a restore to Time(Timestamp(1800116250000)): Ok"), "the seed has changed");
-}
-
-#[test]
 fn a_read_error_does_not_make_verify_miss_a_hole() {
-    let trace = output_of("faults --seed 920105 --at 558");
+    let trace = output_of("faults --seed 920105 --at 548");
     assert!(trace.contains(r#"fails: Read of "store/commitlog/00000000000000006912""#), "the seed has changed");
 }
 

@@ -212,3 +212,20 @@ fn one_run_with_a_clock_that_is_a_month_ahead_removes_no_young_point() {
     let sent = keep_days(&rig, at(36, 0), 3);
     assert_eq!((sent.expired_points, sent.warnings.len()), (2, 1), "{sent:?}");
 }
+
+#[test]
+fn a_restore_finds_the_messages_after_a_gap_although_those_before_it_are_dated_later() {
+    let rig = Rig::new();
+    append(&rig, at(0, 0));
+    append(&rig, at(365, 0));
+    backup(&rig, at(0, 1)).run(|_| {}).unwrap();
+    let store = tiny().clock(ManualClock::new(at(1, 0))).open(rig.path("store")).unwrap();
+    crate::rig::fill(&store, "filler", 200);
+    store.prune(&mqsilo::Retention::new().keep_bytes(0)).unwrap();
+    drop(store);
+    (2..5).for_each(|day| append(&rig, at(day, 0)));
+    assert!(backup(&rig, at(4, 1)).run(|_| {}).unwrap().new_history.is_some());
+
+    assert_eq!(restore(&rig, at(5, 0), at(2, 2)).0, 1);
+    assert_eq!(restore(&rig, at(5, 0), at(3, 2)).0, 2);
+}
