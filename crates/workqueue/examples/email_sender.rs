@@ -74,7 +74,9 @@ async fn main() -> std::result::Result<(), Box<dyn std::error::Error>> {
             queue.cancel_all(&Filter::new().key(address))?;
         }
     }
-    queue.shutdown_async().await;
+    if !queue.shutdown_async().await {
+        eprintln!("the store is full, so some emails may be sent again");
+    }
     for worker in workers {
         worker.await??;
     }

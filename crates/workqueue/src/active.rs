@@ -168,6 +168,11 @@ impl Active {
         self.indexes.unlined[priority as usize].first().copied()
     }
 
+    /// Returns the first job of the line that `entry` is in, if it is in one.
+    pub(crate) fn first_in_line_of(&self, entry: &Entry) -> Option<&Entry> {
+        self.get(self.indexes.first_in_line(entry.place_in_line()?.0)?)
+    }
+
     /// Returns the numbers of ready, leased, scheduled and dead jobs.
     pub(crate) fn counts(&self) -> [u64; 4] {
         let Indexes { timers, leased, dead, .. } = &self.indexes;

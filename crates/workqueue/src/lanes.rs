@@ -124,9 +124,8 @@ pub(crate) struct Lane {
     pub(crate) next: u64,
     /// The offset after the last message. It is not kept up to date for the queues of the topic.
     pub(crate) end: u64,
-    /// The offsets, from `next` on, of the jobs that have been taken out of the middle of the lane. Each maps to the
-    /// offset of its note in [`REMOVALS`], once that is written.
-    pub(crate) removed: BTreeMap<u64, Option<u64>>,
+    /// The offsets, from `next` on, of the jobs that have been taken out of the middle of the lane.
+    pub(crate) removed: BTreeSet<u64>,
     reader: Option<Box<Reader>>,
     /// The lane's first job, if the reader has returned it.
     first: Option<Job>,
@@ -150,8 +149,8 @@ pub(crate) struct Lanes {
     topic_first: Option<Job>,
     /// True if the topic's reader has passed over a message that it could not read.
     has_topic_gap: bool,
-    /// The offsets of the notes in [`REMOVALS`] whose jobs are still in their lanes.
-    removal_notes: BTreeSet<u64>,
+    /// The place of the job that each note in [`REMOVALS`] has removed, by the note's offset.
+    removal_notes: BTreeMap<u64, Place>,
 }
 
 impl Lanes {
@@ -171,7 +170,7 @@ impl Lanes {
             let next = if id == UNUSED { end } else { committed.max(queue.min_offset.get()) };
             lanes.insert(id, Lane { committed, recorded: committed, held, next, end, ..Lane::default() });
         }
-        let (topic_reader, removal_notes) = (group.read_topic(&names.topic), BTreeSet::new());
+        let (topic_reader, removal_notes) = (group.read_topic(&names.topic), BTreeMap::new());
         Ok(Self {
             names,
             group,
@@ -216,7 +215,7 @@ impl Lanes {
 
     /// Returns true if the message at `place` is a job that has not been taken out of its lane.
     pub(crate) fn contains(&self, place: Place) -> bool {
-        let is_left = |lane: &Lane| place.offset >= lane.next && !lane.removed.contains_key(&place.offset);
+        let is_left = |lane: &Lane| place.offset >= lane.next && !lane.removed.contains(&place.offset);
         ![JOURNAL, REMOVALS].contains(&place.lane) && self.get(place.lane).is_none_or(is_left)
     }
 
@@ -305,10 +304,8 @@ impl Lanes {
     pub(crate) fn pass(&mut self, id: LaneId, next: u64) {
         let lane = self.lanes.entry(id).or_default();
         lane.next = lane.next.max(next);
-        while let Some(first) = lane.removed.first_entry().filter(|first| *first.key() < next) {
-            if let Some(note) = first.remove() {
-                self.removal_notes.remove(&note);
-            }
+        while lane.removed.first().is_some_and(|&first| first < next) {
+            lane.removed.pop_first();
         }
     }
 
@@ -316,16 +313,20 @@ impl Lanes {
     pub(crate) fn remove(&mut self, place: Place, note: Option<u64>) {
         let lane = self.lanes.entry(place.lane).or_default();
         if place.offset >= lane.next {
-            if let Some(earlier) = lane.removed.insert(place.offset, note).flatten() {
-                self.removal_notes.remove(&earlier);
-            }
-            self.removal_notes.extend(note);
+            lane.removed.insert(place.offset);
         }
+        self.removal_notes.extend(note.map(|note| (note, place)));
     }
 
-    /// Returns the offset of the oldest note in [`REMOVALS`] that is still needed.
-    pub(crate) fn oldest_removal_note(&self) -> Option<u64> {
-        self.removal_notes.first().copied()
+    /// Returns the offset of the oldest note in [`REMOVALS`] that is needed if each lane is read from its `front`.
+    pub(crate) fn oldest_removal_note(&self, front: impl Fn(&Lane) -> u64) -> Option<u64> {
+        let is_needed = |job: &Place| self.get(job.lane).is_some_and(|lane| job.offset >= front(lane));
+        self.removal_notes.iter().find(|(_, job)| is_needed(job)).map(|(&note, _)| note)
+    }
+
+    /// Forgets the notes in [`REMOVALS`] before the offset `first`.
+    pub(crate) fn forget_removal_notes(&mut self, first: u64) {
+        self.removal_notes = self.removal_notes.split_off(&first);
     }
 
     /// Drops the messages that were read ahead from `old`, the part of the log that the store wants to delete, or from

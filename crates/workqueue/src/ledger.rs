@@ -6,6 +6,7 @@
 
 mod adding;
 mod controls;
+mod copying;
 mod listing;
 mod loading;
 mod lookup;
@@ -62,7 +63,9 @@ pub(crate) struct Ledger {
     max_contents_bytes: usize,
     /// The offset of the newest record that this ledger has written.
     pub(crate) written_to: PhysicalOffset,
-    allowance: releasing::Allowance,
+    segment_bytes: u64,
+    allowance: copying::Allowance,
+    overtaking: copying::Overtaking,
 }
 
 /// What is left to record about an active job.

@@ -88,6 +88,9 @@ impl WorkQueue {
     ///
     /// Returns false if leases remain after `timeout`. They stay valid. If the process ends before they do, their jobs
     /// are handed back too.
+    ///
+    /// Also returns false if the disk or the budget has no room to record how some jobs have ended. Those jobs run again
+    /// after a restart, unless you free some room and call this again.
     pub fn shutdown(&self, timeout: Duration) -> bool {
         let deadline = Instant::now().checked_add(timeout);
         abandon_leases(&self.0.shared);
@@ -96,11 +99,11 @@ impl WorkQueue {
                 return false;
             }
         }
-        true
+        finish_shutdown(&self.0.shared)
     }
 
     /// The async version of [`shutdown`](Self::shutdown), which works on any executor and has no timeout.
-    pub async fn shutdown_async(&self) {
+    pub async fn shutdown_async(&self) -> bool {
         let begin = |shared: &Arc<Shared>| {
             abandon_leases(shared);
             Ok(shared.begin_shutdown())
@@ -108,6 +111,7 @@ impl WorkQueue {
         while let Ok(Some(listener)) = self.0.shared.start(begin).await {
             listener.await;
         }
+        self.0.shared.offload(|shared| Ok(finish_shutdown(shared))).await.unwrap_or(false)
     }
 
     /// Does all pending upkeep on the calling thread, for tests that use a manual clock and so have no upkeep thread.
@@ -374,9 +378,7 @@ impl WorkQueue {
         let count = act_on_all(self.jobs(filter), act);
         shared.announce_ends();
         if count.as_ref().is_ok_and(|&count| count > 0) {
-            let record =
-                |state: &mut State| state.ledger.record_all(&shared.store).map(|()| state.ledger.position_saver());
-            shared.run(|state, _| record(state))?()?;
+            record_all(shared)?;
         }
         count
     }
@@ -386,10 +388,26 @@ impl Drop for Handle {
     fn drop(&mut self) {
         self.shared.end_upkeep();
         drop(self.upkeep.take().map(JoinHandle::join));
+        if let Err(cause) = self.shared.run(State::record_all)
+            && cause.is_lack_of_room()
+        {
+            tracing::warn!(%cause, "a work queue is closed with unrecorded changes, so ended jobs may run again");
+        }
         // Move the groups one last time. If that fails, the next opening merely replays more of the journal.
-        let store = &self.shared.store;
-        drop(self.shared.run(|state, _| state.ledger.resume(store).and_then(|()| state.ledger.release(store))));
+        drop(self.shared.run(|state, _| state.ledger.release(&self.shared.store)));
     }
+}
+
+/// Makes all changes so far survive the end of the process.
+fn record_all(shared: &Shared) -> Result<()> {
+    shared.run(|state, now| state.record_all(now).map(|()| state.ledger.position_saver()))?()
+}
+
+/// Returns false if a restart would undo changes to jobs.
+fn finish_shutdown(shared: &Shared) -> bool {
+    record_all(shared)
+        .inspect_err(|cause| tracing::warn!(%cause, "the shutdown could not record all changes to jobs"))
+        .is_ok()
 }
 
 /// Records that the current leases are no attempts if the process ends.

@@ -105,6 +105,11 @@ impl<'a> Record<'a> {
     }
 }
 
+/// Returns true if a work queue may have written `message`.
+pub(crate) fn is_record(message: &StoredMessage) -> bool {
+    [STAMP, RECURRING, MOVED].iter().any(|name| message.property(name).is_some())
+}
+
 /// Returns an upper bound on the size of a note with this id and error.
 pub(crate) fn note_bytes(id: &str, error: Option<&str>) -> usize {
     OVERHEAD_BYTES + id.len().min(MAX_NOTED_ID_BYTES) + error.map_or(0, str::len)

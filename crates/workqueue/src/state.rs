@@ -162,6 +162,12 @@ impl State {
         Ok(has_expired || has_copied)
     }
 
+    /// Records all changes, and first frees what room it can if there is a shortage. Fails if any change is left.
+    pub(crate) fn record_all(&mut self, now: Now) -> Result<()> {
+        while self.ledger.shortage().is_some() && self.release(now)? {}
+        self.ledger.record_all(&self.store)
+    }
+
     pub(crate) fn leased(&self) -> usize {
         self.leases.len()
     }

@@ -55,6 +55,7 @@ pub(super) fn examine(
     budget: Budget,
     need: &Need,
     inherited_end: PhysicalOffset,
+    has_work_queue: bool,
 ) -> Result<Finding> {
     let WritableParts { paths, view, writer, .. } = store;
     let refuse = |kind, cause: String| {
@@ -78,7 +79,8 @@ pub(super) fn examine(
     let last_bytes = last.map_or(0, |bytes| in_blocks(bytes).max(footprint.segment));
     let pinned = view.log.pinned_bytes();
     let used = footprint.measure(paths)? + bytes_of(&old) + last_bytes + pinned;
-    let not_for_old = used - bytes_of(&old) + footprint.kept_for_transactions(budget.bytes) + footprint.segment;
+    let kept = footprint.kept_from_appends(budget.bytes, has_work_queue);
+    let not_for_old = used - bytes_of(&old) + kept + footprint.segment;
     announce_next_drops(view, &old, budget.bytes.saturating_sub(not_for_old));
     let lacking = (used + need.room.bytes).saturating_sub(budget.bytes);
     if lacking == 0 {

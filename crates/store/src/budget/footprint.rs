@@ -73,9 +73,23 @@ impl Footprint {
     ///
     /// The reserve is one segment. As far as the budget has room to spare, it also covers one index file and
     /// `KEPT_QUEUES` new queues, because a consumer's first transaction may need all of these at once.
-    pub(crate) fn kept_for_transactions(self, budget: u64) -> u64 {
+    fn kept_for_transactions(self, budget: u64) -> u64 {
         let others = self.index_file + KEPT_QUEUES * (Self::QUEUE + self.queue_file);
         self.segment + others.min(budget.saturating_sub(self.least_budget()) / 4)
+    }
+
+    /// Returns the number of bytes of `budget` that a work queue's routine records must leave free. Those records can
+    /// wait in memory, and would otherwise take the room for the copies that move its last jobs out of an old segment.
+    /// As far as the budget allows, this covers every file that one such copy can need.
+    pub(crate) fn kept_for_copies(self, budget: u64) -> u64 {
+        let spare = budget.saturating_sub(self.least_budget()) / 2 + self.segment;
+        let wanted = self.segment + self.index_file + Self::QUEUE + 2 * self.queue_file;
+        wanted.min(spare.saturating_sub(self.kept_for_transactions(budget)))
+    }
+
+    /// Returns the number of bytes of `budget` that plain appends must leave free.
+    pub(crate) fn kept_from_appends(self, budget: u64, has_work_queue: bool) -> u64 {
+        self.kept_for_transactions(budget) + if has_work_queue { self.kept_for_copies(budget) } else { 0 }
     }
 
     /// Returns the maximum number of queues that the budget allows. A queue never removes its last file, so all queues

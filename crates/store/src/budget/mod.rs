@@ -23,7 +23,7 @@ use crate::sync::IgnorePoison;
 use crate::upkeep::checkpoint::WritableParts;
 use crate::upkeep::{Recording, Upkeep};
 use crate::write::appending::{Appending, NewUnit};
-use crate::{Error, ErrorKind, PhysicalOffset, Result};
+use crate::{Error, ErrorKind, JOBS_PREFIX, PhysicalOffset, Result};
 
 pub(crate) const TOO_FULL_TO_RESIZE: &str =
     "the disk was too full to make the files smaller for the budget; make room, and open the store again";
@@ -45,6 +45,8 @@ pub(crate) struct DiskBudget {
     room: Mutex<Room>,
     /// True if a write was refused for lack of room, and no room has been found since.
     is_used_up: AtomicBool,
+    /// True if the store had a work queue when it was last measured, so that it needs a reserve for copying jobs.
+    has_work_queue: AtomicBool,
     /// Locked only by a thread that already holds the lock on [`Upkeep`], which serializes checkpoints, pruning and
     /// topic deletions.
     state: Mutex<BudgetState>,
@@ -65,7 +67,8 @@ struct BudgetState {
 
 impl DiskBudget {
     pub(crate) fn new(budget: Budget, parts: Arc<WritableParts>) -> Self {
-        Self { budget, parts, room: Mutex::default(), is_used_up: AtomicBool::new(false), state: Mutex::default() }
+        let (is_used_up, has_work_queue) = Default::default();
+        Self { budget, parts, room: Mutex::default(), is_used_up, has_work_queue, state: Mutex::default() }
     }
 
     /// Subtracts the disk space that a write's messages need from `self.room`, the space known to be left in the
@@ -79,9 +82,16 @@ impl DiskBudget {
         // Under `WhenFull::Refuse`, a segment is dropped only after the consumer groups have read it, so space is freed
         // only when a group's position advances. Plain appends must therefore leave part of the budget unused, as a
         // reserve for the transactions that advance a group.
-        let spares_reserve = refuses && write.moves.is_empty() && write.on_behalf_of.is_none() && !units.is_empty();
-        let filled = Sizes { segment_bytes: appending.appender().fill_bytes(), ..sizes };
-        let reserve = if spares_reserve { Footprint::of(filled).kept_for_transactions(self.budget.bytes) } else { 0 };
+        let footprint = || Footprint::of(Sizes { segment_bytes: appending.appender().fill_bytes(), ..sizes });
+        let reserve = match write.on_behalf_of {
+            _ if !refuses || units.is_empty() => 0,
+            // A work queue writes the records that can wait on behalf of its second group.
+            Some(group) if group.starts_with(JOBS_PREFIX) => footprint().kept_for_copies(self.budget.bytes),
+            None if write.moves.is_empty() => {
+                footprint().kept_from_appends(self.budget.bytes, self.has_work_queue.load(Ordering::Relaxed))
+            }
+            _ => 0,
+        };
         if needed == Room::default() && reserve == 0 {
             return None;
         }
@@ -186,8 +196,12 @@ impl DiskBudget {
         *self.room.lock().ignore_poison() = Room::default();
         unless_disk_full(self.parts.writer.seal_overfull_segment())?;
         let mut waits_left: u32 = if state.awaited.is_empty() { IN_USE_WAITS } else { 0 };
+        // Unreadable positions must not fail a write that fits. They are reported if a segment has to be dropped.
+        let has_work_queue = self.budget.when_full == WhenFull::Refuse
+            && self.parts.positions.all().is_ok_and(|all| all.keys().any(|it| it.group().starts_with(JOBS_PREFIX)));
+        self.has_work_queue.store(has_work_queue, Ordering::Relaxed);
         loop {
-            match examine::examine(&self.parts, self.budget, need, state.inherited_end)? {
+            match examine::examine(&self.parts, self.budget, need, state.inherited_end, has_work_queue)? {
                 Finding::Fits(room) => return Ok(room),
                 Finding::Overdraft(room) => {
                     // The write is allowed although it exceeds the budget. Add an entry to `awaited`, as if a write had

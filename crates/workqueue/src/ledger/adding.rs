@@ -105,16 +105,19 @@ impl Ledger {
             }
         }
         let transaction = transaction.in_store_of(&self.lanes.group);
-        let second_try = drafts.iter().any(|draft| draft.lane != JOURNAL).then(|| transaction.clone());
-        let mut outcome = self.commit_drafts(transaction, &drafts, note.as_slice());
-        if let (Err(error), Some(transaction)) = (&outcome, second_try)
-            && error.kind() == crate::ErrorKind::InvalidInput
-        {
-            // A disk budget may allow no further queue for a lane.
-            drafts.iter_mut().for_each(|draft| draft.lane = JOURNAL);
-            outcome = self.commit_drafts(transaction, &drafts, note.as_slice());
-        }
-        let mut receipts = outcome.inspect_err(|error| self.note_failure(error))?;
+        let mut receipts = loop {
+            let error = match self.commit_drafts(transaction.clone(), &drafts, note.as_slice()) {
+                Ok(receipts) => break receipts,
+                Err(error) => error,
+            };
+            if error.kind() == crate::ErrorKind::InvalidInput && drafts.iter().any(|draft| draft.lane != JOURNAL) {
+                // A disk budget may allow no further queue for a lane.
+                drafts.iter_mut().for_each(|draft| draft.lane = JOURNAL);
+            } else if !self.skip_foreign_records(store, &error) {
+                self.note_failure(&error);
+                return Err(error);
+            }
+        };
         let note = note.and_then(|_| receipts.pop()).filter(|receipt| !receipt.is_duplicate());
         let note = note.map(|receipt| Place::of_receipt(JOURNAL, &receipt));
         let own = receipts.split_off(receipts.len() - drafts.len());

@@ -78,7 +78,7 @@ impl Ledger {
             let lane = self.lanes.get(id);
             let offsets = lane.map_or(0, |lane| lane.next).max(stored.start)..stored.end;
             if !offsets.is_empty() && states.iter().any(|&state| filter.accepts(state)) {
-                let removed = lane.iter().flat_map(|lane| lane.removed.keys().copied()).collect();
+                let removed = lane.map(|lane| lane.removed.clone()).unwrap_or_default();
                 lanes.push(LaneSnapshot { id, offsets, removed, reader: None });
             }
         }

@@ -6,7 +6,7 @@ use foldhash::HashMap;
 use mqsilo::{Group, PhysicalOffset, Store, StoredMessage};
 
 use super::Ledger;
-use super::releasing::Allowance;
+use super::copying::Allowance;
 use crate::Result;
 use crate::active::Active;
 use crate::job::{Job, LAST_ERROR};
@@ -66,7 +66,9 @@ impl Ledger {
             batch_bytes: (segment_bytes / 4).min(MAX_BATCH_BYTES) as usize,
             max_contents_bytes: segment_bytes.min(MAX_WRITE_BYTES).saturating_sub(HEADROOM_BYTES) as usize,
             written_to: store.log_range().end,
+            segment_bytes,
             allowance: Allowance::new(store),
+            overtaking: Default::default(),
         };
         ledger.load_removals(store)?;
         ledger.load_journal(store)?;

@@ -1,27 +1,31 @@
 //! Records the changes that have been made in memory.
 
-use mqsilo::{Conflict, Receipt, Store, StoredMessage, Transaction};
+use mqsilo::{Conflict, Group, Receipt, Store, StoredMessage, Transaction};
 
 use super::{Ledger, MAX_BATCH_JOBS, Pending, Taken};
 use crate::active::Entry;
 use crate::lanes::{JOURNAL, LaneId, Place, READY, REMOVALS, intact_at};
-use crate::record::{Record, note_bytes};
+use crate::record::{Record, is_record, note_bytes};
 use crate::stamp::{JobState, Stamp};
-use crate::{Result, wheel};
+use crate::{Error, Result, wheel};
 
 /// The lane to which a job is copied, and the message to copy.
 type JobCopy = (LaneId, StoredMessage);
 
+/// How much of a full disk budget a write may use.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Urgency {
+    /// The write can wait in memory, so it leaves the last part of the budget's reserve free.
+    Routine,
+    /// The write frees room or a caller depends on it, so it may use the whole reserve.
+    Urgent,
+}
+
 impl Ledger {
     /// Records all pending changes. If the store has no room for them, they stay pending and this still succeeds.
     pub(crate) fn flush(&mut self, store: &Store) -> Result<()> {
-        while self.shortage.is_none() && !self.order.is_empty() {
-            let Err(error) = self.write_batch(store) else { continue };
-            if !error.is_lack_of_room() {
-                self.is_stale = true;
-                return Err(error);
-            }
-            self.shortage = Some(error);
+        if self.shortage.is_none() {
+            self.shortage = self.write_first(store, self.order.len(), Urgency::Routine)?;
         }
         if self.shortage.is_some() {
             self.move_positions_without_record()?;
@@ -32,29 +36,56 @@ impl Ledger {
     /// Like [`flush`](Self::flush), but tries again even if the last write found no room.
     pub(crate) fn resume(&mut self, store: &Store) -> Result<()> {
         if self.shortage.is_some() {
-            self.move_positions_without_record()?;
-            self.forget_covered();
-            // The messages keep their segments on the disk, and the times for the wheel are out of date.
-            for pending in self.pending.values_mut() {
-                (pending.message, pending.may_leave) = (None, false);
-            }
+            self.release_unrecorded()?;
             self.shortage = None;
         }
         self.flush(store)
+    }
+
+    /// Lets go of all that the store can drop although changes are unrecorded.
+    pub(super) fn release_unrecorded(&mut self) -> Result<()> {
+        self.move_positions_without_record()?;
+        self.forget_covered();
+        // The messages keep their segments on the disk, and the times for the wheel are out of date.
+        for pending in self.pending.values_mut() {
+            (pending.message, pending.may_leave) = (None, false);
+        }
+        Ok(())
     }
 
     /// Like [`resume`](Self::resume), but fails if any change is left that a crash would undo.
     pub(crate) fn record_all(&mut self, store: &Store) -> Result<()> {
         self.resume(store)?;
         self.forget_covered();
+        // A long backlog of changes would use up the room for the copies that end the shortage.
+        if self.shortage.is_some() && self.order.len() <= MAX_BATCH_JOBS {
+            self.shortage = self.write_first(store, self.order.len(), Urgency::Urgent)?;
+        }
         self.shortage.clone().filter(|_| !self.order.is_empty()).map_or(Ok(()), Err)
     }
 
-    /// Records the oldest pending changes in one transaction. If that fails for lack of room, or because of a limit on
-    /// sizes or queues, tries again with notes in place of copies.
-    fn write_batch(&mut self, store: &Store) -> Result<()> {
+    /// Records the first `count` pending changes. Returns the store's refusal if it has no room for them all.
+    pub(super) fn write_first(&mut self, store: &Store, count: usize, urgency: Urgency) -> Result<Option<Error>> {
+        let rest = self.order.len().saturating_sub(count);
+        while self.order.len() > rest {
+            match self.write_batch(store, self.order.len() - rest, urgency) {
+                Ok(()) => {}
+                Err(error) if error.is_lack_of_room() => return Ok(Some(error)),
+                Err(error) if self.skip_foreign_records(store, &error) => {}
+                Err(error) => {
+                    self.is_stale = true;
+                    return Err(error);
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    /// Records up to `count` of the oldest pending changes in one transaction. If that fails for lack of room, or
+    /// because of a limit on sizes or queues, tries again with notes in place of copies.
+    fn write_batch(&mut self, store: &Store, count: usize, urgency: Urgency) -> Result<()> {
         let (mut batch, mut bytes) = (Vec::new(), 0);
-        for number in &self.order {
+        for number in self.order.iter().take(count) {
             let (entry, pending) = self.change_of(*number);
             let copy = self.copy_for(store, entry, pending)?;
             bytes += size_of_change(&entry.id, entry.error.as_deref(), copy.as_ref().map(|(_, message)| message));
@@ -63,10 +94,10 @@ impl Ledger {
             }
             batch.push((*number, copy));
         }
-        match self.write_changes(store, &batch) {
+        match self.write_changes(store, &batch, urgency) {
             Err(error) if error.is_lack_of_room() && batch.iter().any(|(_, copy)| copy.is_some()) => {
                 batch.iter_mut().for_each(|(_, copy)| *copy = None);
-                self.write_changes(store, &batch)
+                self.write_changes(store, &batch, urgency)
             }
             other => other,
         }
@@ -94,7 +125,7 @@ impl Ledger {
         Ok(message.filter(|message| self.can_copy(message)).map(|message| (lane, message)))
     }
 
-    fn write_changes(&mut self, store: &Store, batch: &[(u64, Option<JobCopy>)]) -> Result<()> {
+    fn write_changes(&mut self, store: &Store, batch: &[(u64, Option<JobCopy>)], urgency: Urgency) -> Result<()> {
         let (mut records, mut fronts) = (Vec::with_capacity(batch.len()), Vec::<(LaneId, u64)>::new());
         for (number, copy) in batch {
             let (entry, pending) = self.change_of(*number);
@@ -107,9 +138,7 @@ impl Ledger {
                 }
             }
         }
-        // `on_behalf_of` gives the transaction the extra disk budget of one that advances the group, which an
-        // acknowledgement does not.
-        let mut transaction = store.transaction().on_behalf_of(&self.lanes.group);
+        let mut transaction = store.transaction().on_behalf_of(self.payer(urgency));
         fronts.retain(|&(id, next)| self.lanes.get(id).is_some_and(|lane| lane.recorded < next));
         let is_deferred = match (batch, &mut records[..], &fronts[..]) {
             ([(number, None)], [note], &[(id @ LaneId::Topic(_), next)]) => {
@@ -136,6 +165,15 @@ impl Ledger {
             self.note_recorded(*number, copy.as_ref().map(|(lane, _)| *lane), &mut places);
         }
         Ok(())
+    }
+
+    /// Returns the group on whose behalf to write. Either gives access to a disk budget's reserve, but the store keeps
+    /// the last part of that from the hold group.
+    pub(super) fn payer(&self, urgency: Urgency) -> &Group {
+        match urgency {
+            Urgency::Routine => &self.lanes.hold_group,
+            Urgency::Urgent => &self.lanes.group,
+        }
     }
 
     /// Builds the records for one change. [`note_recorded`](Self::note_recorded) expects them in this order.
@@ -212,11 +250,32 @@ impl Ledger {
 
     /// Marks the ledger as stale if `error`, from a transaction that the caller has contributed to, may mean that the
     /// store differs from the memory.
-    pub(super) fn note_failure(&mut self, error: &crate::Error) {
-        self.is_stale |= error.store_error().is_some_and(|error| match error.conflict() {
-            Some(Conflict::NextOffset { topic, .. }) => *topic == self.lanes.names.jobs,
-            _ => error.kind() == mqsilo::ErrorKind::OutcomeUnknown,
-        });
+    pub(super) fn note_failure(&mut self, error: &Error) {
+        self.is_stale |= self.is_journal_conflict(error)
+            || error.kind() == crate::ErrorKind::Store(mqsilo::ErrorKind::OutcomeUnknown);
+    }
+
+    fn is_journal_conflict(&self, error: &Error) -> bool {
+        let conflict = error.store_error().and_then(mqsilo::Error::conflict);
+        matches!(conflict, Some(Conflict::NextOffset { topic, .. }) if *topic == self.lanes.names.jobs)
+    }
+
+    /// Returns true if a write failed with `error` only because a program has appended its own messages to the journal.
+    /// They change no job, so the ledger passes over them, and the write can be tried again.
+    pub(super) fn skip_foreign_records(&mut self, store: &Store, error: &Error) -> bool {
+        if !self.is_journal_conflict(error) {
+            return false;
+        }
+        let known = self.lanes.lane(JOURNAL).end;
+        let mut end = known;
+        for message in self.lanes.read(store, JOURNAL, known) {
+            match message {
+                Ok(message) if !is_record(&message) => end = message.queue_offset().get() + 1,
+                _ => return false,
+            }
+        }
+        self.lanes.lane(JOURNAL).end = end;
+        end > known
     }
 
     pub(super) fn note_append(&mut self, place: Place) {

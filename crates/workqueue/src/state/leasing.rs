@@ -57,6 +57,7 @@ impl State {
         let is_busy = std::mem::replace(&mut self.last_leased_at, now.wall) == now.wall;
         self.ledger.change(number, |entry| entry.stamp = job.stamp).defers_move = is_busy;
         self.ledger.flush(&self.store)?;
+        self.ledger.note_lease(&job);
         self.last_serial += 1;
         let (job, serial, deadline) =
             (Arc::new(job), self.last_serial, now.steady.saturating_add(self.options.lease_time));

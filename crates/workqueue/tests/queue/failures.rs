@@ -133,3 +133,20 @@ fn deleting_any_of_the_queues_topics_discards_only_the_jobs_in_it() {
         assert_eq!(ran, expected, "{topic}");
     }
 }
+
+#[test]
+fn a_message_that_a_program_appends_to_the_journal_fails_no_call() {
+    let mut rig = Rig::new(Options::new());
+    let append_junk = || rig.store.append(Message::new("%JOBS%workers", "junk")).unwrap();
+    rig.add("appended");
+    append_junk();
+    let lease = rig.queue.take_timeout(Duration::ZERO).unwrap().unwrap();
+    append_junk();
+    lease.ack_with(rig.store.transaction()).unwrap();
+    append_junk();
+    rig.queue.tick().unwrap();
+    append_junk();
+    rig.queue.add(Message::new(TOPIC, "added")).unwrap();
+    rig.crash();
+    assert_eq!(rig.drain(), ["added"]);
+}

@@ -5,8 +5,8 @@ use std::thread;
 use std::time::Duration;
 
 use futures_executor::block_on;
-use mqsilo::{Message, Retention, WhenFull};
-use mqsilo_workqueue::{ErrorKind, Filter, NewJob, Options};
+use mqsilo::{Message, OwnedMessage, Retention, WhenFull};
+use mqsilo_workqueue::{ErrorKind, Filter, Lease, NewJob, Options, Priority, Recurring};
 
 use crate::rig::{DAY, PATIENCE, Rig, SEGMENT_BYTES, TOPIC, small_files};
 
@@ -43,6 +43,97 @@ fn jobs_that_fill_a_budget_can_be_scheduled_and_can_all_fail_before_they_succeed
         assert_eq!((rig.drain().len(), rig.counts()), (added, [0; 4]));
         rig.add("more");
     }
+}
+
+/// Adds the jobs that `job` makes from their numbers until the store refuses one, with upkeep in between.
+fn fill_by_adding(rig: &Rig, job: impl Fn(usize) -> NewJob<'static>) -> usize {
+    (0..).take_while(|&number| rig.queue.tick().and_then(|()| rig.queue.add(job(number))).is_ok()).count()
+}
+
+fn large_job() -> NewJob<'static> {
+    NewJob::new(Message::new(TOPIC, &[7; 2000]))
+}
+
+fn leases(rig: &Rig) -> impl Iterator<Item = Lease> {
+    std::iter::from_fn(|| rig.queue.take_timeout(Duration::ZERO).unwrap())
+}
+
+#[test]
+fn added_jobs_that_fill_a_budget_are_worked_off_with_results_in_whatever_order_they_run() {
+    let kinds: [fn(usize) -> NewJob<'static>; 3] = [
+        |_| large_job(),
+        |_| large_job().after(DAY),
+        |number| large_job().priority([Priority::Low, Priority::Normal, Priority::High][number % 3]),
+    ];
+    for (kind, job) in kinds.into_iter().enumerate() {
+        let rig = Rig::on(budget().disk_budget(2 << 20, WhenFull::Refuse), Options::new());
+        let consumer = rig.store.group("consumer").unwrap();
+        consumer.subscribe("results").unwrap();
+        let (added, mut results) = (fill_by_adding(&rig, job), consumer.read_topic("results"));
+        rig.clock.advance(DAY);
+        for lease in leases(&rig) {
+            assert!(kind > 0 || lease.message().queue_offset().get() < added as u64, "a ready job was copied");
+            let acknowledged = lease.ack_with(rig.store.transaction().append(Message::new("results", "done")));
+            assert!(acknowledged.is_ok(), "{kind}: {acknowledged:?} with {:?} of {added}", rig.queue.counts());
+            results.next().unwrap().unwrap();
+            consumer.commit_later(&results).unwrap();
+        }
+        assert_eq!(rig.counts(), [0; 4]);
+    }
+}
+
+#[test]
+fn a_few_jobs_that_die_or_are_put_off_do_not_keep_a_budget_full() {
+    for is_added in [false, true] {
+        let mut rig = Rig::on(budget(), Options::new());
+        let added = if is_added { fill_by_adding(&rig, |_| large_job()) } else { fill(&rig, &[7; 50]) };
+        for (number, lease) in leases(&rig).enumerate() {
+            match number % 50 {
+                0 => lease.reject("no"),
+                25 => lease.retry_after(DAY),
+                _ => lease.ack(),
+            }
+            .unwrap();
+        }
+        assert!(rig.queue.shutdown(Duration::ZERO));
+        rig.crash();
+        assert_eq!(rig.counts(), [0, 0, (added as u64 + 24) / 50, added.div_ceil(50) as u64]);
+        assert!(fill(&rig, &[7; 2000]) > 20);
+    }
+}
+
+#[test]
+fn older_records_of_each_kind_in_the_middle_of_a_backlog_do_not_keep_a_budget_full() {
+    let mut rig = Rig::on(budget(), Options::new().max_in_memory(0));
+    rig.add("dead");
+    rig.take().unwrap().reject("no").unwrap();
+    (0..600).for_each(|_| rig.add(""));
+    rig.queue.recur(Recurring::every("daily", DAY, OwnedMessage::new(TOPIC, "")).unwrap()).unwrap();
+    rig.queue.schedule(Message::new(TOPIC, "later"), rig.after(DAY)).unwrap();
+    let cancelled = rig.store.append(Message::new(TOPIC, "")).unwrap().offset_msg_id().to_string();
+    assert!(rig.queue.cancel(&cancelled).unwrap());
+    let added = 600 + fill(&rig, b"");
+    assert_eq!(rig.drain().len(), added);
+    assert!(rig.queue.shutdown(Duration::ZERO));
+    rig.crash();
+    assert_eq!(rig.counts(), [0, 0, 1, 1]);
+    assert!(fill(&rig, &[7; 2000]) > 20);
+}
+
+#[test]
+fn a_shutdown_fails_for_as_long_as_changes_are_unrecorded() {
+    let mut rig = Rig::new(Options::new());
+    ["dies", "done"].into_iter().for_each(|body| rig.add(body));
+    rig.store.sync().unwrap();
+    rig.disk.is_full.store(true, SeqCst);
+    rig.take().unwrap().reject("no").unwrap();
+    rig.take().unwrap().ack().unwrap();
+    assert!(!rig.queue.shutdown(Duration::ZERO));
+    assert!(!block_on(rig.queue.shutdown_async()));
+    rig.disk.is_full.store(false, SeqCst);
+    assert!(rig.queue.shutdown(Duration::ZERO));
+    rig.crash();
+    assert_eq!(rig.counts(), [0, 0, 0, 1]);
 }
 
 #[test]
