@@ -2,10 +2,13 @@
 
 use mqsilo::Timestamp;
 
-use crate::{Job, JobState, Priority};
+use crate::{Error, Job, JobState, Priority, Result};
 
 /// Selects among a queue's open jobs and dead letters. A job must meet every condition that is set, so a new filter
 /// selects them all.
+///
+/// A queue refuses a filter with an empty id, key, tag or error text as [invalid](crate::ErrorKind::InvalidInput). Such
+/// a value usually comes from an unset variable, and an empty error text would select every job that has ever failed.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Filter {
@@ -25,6 +28,7 @@ impl Filter {
     }
 
     /// Selects the jobs in this state. Call it again to select those in any of several states.
+    /// [`Ready`](JobState::Ready) includes [`Waiting`](JobState::Waiting), as it does in the [counts](crate::Counts).
     pub fn state(mut self, state: JobState) -> Self {
         self.states.push(state);
         self
@@ -62,7 +66,16 @@ impl Filter {
     }
 
     pub(crate) fn accepts(&self, state: JobState) -> bool {
-        self.states.is_empty() || self.states.contains(&state)
+        let is_ready = state == JobState::Waiting && self.states.contains(&JobState::Ready);
+        self.states.is_empty() || self.states.contains(&state) || is_ready
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        let texts = [("id", &self.id), ("key", &self.key), ("tag", &self.tag), ("error text", &self.error)];
+        match texts.iter().find(|(_, text)| text.as_deref() == Some("")) {
+            Some((name, _)) => Err(Error::invalid(format!("the {name} by which to select jobs is empty"))),
+            None => Ok(()),
+        }
     }
 
     /// Returns true if `job` meets every condition.

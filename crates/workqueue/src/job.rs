@@ -31,13 +31,20 @@ impl Job {
         Self { stamp: Stamp::new(message.physical_offset().get(), message.store_timestamp()), message, error: None }
     }
 
-    /// Replaces the state `Scheduled` or `Ready` with the one that holds at `now`. No record is written when a job
+    /// Replaces the stored state of a queued job with the one that holds at `now`. No record is written when a job
     /// becomes due.
     pub(crate) fn seen_at(mut self, now: Timestamp) -> Self {
-        if matches!(self.stamp.state, JobState::Scheduled | JobState::Ready) {
-            self.stamp.state = if self.stamp.is_early(now) { JobState::Scheduled } else { JobState::Ready };
-        }
+        self.stamp.state = match self.stamp.state {
+            state if state.is_queued() && self.stamp.is_early(now) => JobState::Scheduled,
+            JobState::Scheduled => JobState::Ready,
+            state => state,
+        };
         self
+    }
+
+    /// Returns true if the job is a message of `topic` with an id that another job could have too.
+    pub(crate) fn may_be_repeat(&self, topic: &str) -> bool {
+        self.message.has_topic(topic) && self.message.uniq_key().is_some()
     }
 
     /// Returns the id with which the job can be looked up, cancelled or traced. This is the message's dedup id if it

@@ -21,10 +21,12 @@ use foldhash::HashMap;
 use mqsilo::{PhysicalOffset, Store, StoredMessage, Timestamp};
 
 pub(crate) use self::controls::{Action, act_on_all};
+pub(crate) use self::listing::without_repeats;
 use crate::active::{Active, Entry};
 use crate::job::Job;
 use crate::lanes::{LaneId, Lanes, Place, intact_at};
 use crate::record::properties_fit;
+use crate::recurring::Progress;
 use crate::stamp::{JobState, Stamp};
 use crate::{Error, Result};
 
@@ -39,8 +41,8 @@ pub(crate) struct Ledger {
     pending: HashMap<u64, Pending>,
     /// The keys of `pending`, in the order in which they must be recorded.
     order: VecDeque<u64>,
-    /// For each recurring job, the time up to which its occurrences have been added, and the note that says so.
-    recurring: BTreeMap<String, (Timestamp, Place)>,
+    /// For each recurring job, its progress and the note that records it.
+    recurring: BTreeMap<String, (Progress, Place)>,
     /// Why the last write was refused, if the store had no room for it. Writing then pauses until
     /// [`resume`](Self::resume), because each refusal can take milliseconds.
     shortage: Option<Error>,

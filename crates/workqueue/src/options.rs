@@ -13,7 +13,7 @@ use crate::{Error, Result};
 const LATEST: Timestamp = Timestamp::from_millis(253_402_300_799_999);
 
 /// If the clock steps back by more than this, the times that it showed before are taken to have been wrong.
-const MAX_STEP_BACK: Duration = Duration::from_secs(24 * 3600);
+pub(crate) const MAX_STEP_BACK: Duration = Duration::from_secs(24 * 3600);
 /// The default for the number of waiting jobs in memory, which then take a few megabytes.
 pub(crate) const MAX_IN_MEMORY: usize = 10_000;
 

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use event_listener::EventListener;
 use mqsilo::{Message, Store, Timestamp, Transaction};
 
-use crate::ledger::{Action, act_on_all};
+use crate::ledger::{Action, act_on_all, without_repeats};
 use crate::offload::yield_now;
 use crate::shared::{Shared, wait};
 use crate::state::{State, Step};
@@ -89,8 +89,8 @@ impl WorkQueue {
     /// Returns false if leases remain after `timeout`. They stay valid. If the process ends before they do, their jobs
     /// are handed back too.
     ///
-    /// Also returns false if the disk or the budget has no room to record how some jobs have ended. Those jobs run again
-    /// after a restart, unless you free some room and call this again.
+    /// Also returns false if the disk or the budget has no room to record how some jobs have ended. Those jobs run
+    /// again after a restart, unless you free some room and call this again.
     pub fn shutdown(&self, timeout: Duration) -> bool {
         let deadline = Instant::now().checked_add(timeout);
         abandon_leases(&self.0.shared);
@@ -130,8 +130,8 @@ impl WorkQueue {
     /// crash at once, and a power cut after [`Store::sync`].
     ///
     /// If the message has a [dedup id](Message::dedup_id), that is the job's id. Nothing is added while a job with that
-    /// id is open, whether it was added or appended, or if one has run within the store's dedup window. The id of a
-    /// cancelled or discarded job is free at once.
+    /// id is open, or if one has run or was appended within the store's dedup window. The same rule decides whether an
+    /// appended message is a job. The id of an added job is therefore free as soon as it is cancelled or discarded.
     ///
     /// # Errors
     /// Fails if the message is for another topic or nearly fills a segment, if the due time is not in the years 1970 to
@@ -280,12 +280,16 @@ impl WorkQueue {
     /// Waits until the job with this id has been acknowledged, cancelled or discarded, or is dead. Returns the job like
     /// [`job`](Self::job). If `timeout` passes first, the job's state is still [open](JobState::is_open).
     ///
+    /// The call follows the job that has the id when it begins, even if a newer job takes the id over.
+    ///
     /// # Errors
     /// Fails if the store is closed or cannot be read.
     pub fn wait(&self, id: &str, timeout: Duration) -> Result<Option<Job>> {
         let deadline = Instant::now().checked_add(timeout);
+        let mut number = None;
         loop {
-            let (job, listener) = watch(&self.0.shared, id)?;
+            let (job, listener) = watch(&self.0.shared, id, number)?;
+            number = job.as_ref().map(|job| job.stamp.number);
             if !listener.is_some_and(|listener| wait(listener, deadline)) {
                 return Ok(job);
             }
@@ -297,11 +301,12 @@ impl WorkQueue {
     /// # Errors
     /// Fails in the same cases as [`wait`](Self::wait).
     pub async fn wait_async(&self, id: &str) -> Result<Option<Job>> {
+        let mut number = None;
         loop {
             let id = id.to_owned();
-            let (job, listener) = self.0.shared.start(move |shared| watch(shared, &id)).await?;
+            let (job, listener) = self.0.shared.start(move |shared| watch(shared, &id, number)).await?;
             let Some(listener) = listener else { return Ok(job) };
-            drop(job);
+            number = job.map(|job| job.stamp.number);
             listener.await;
         }
     }
@@ -309,6 +314,15 @@ impl WorkQueue {
     /// Iterates over the open jobs and dead letters that `filter` selects, as they were at this call. Their order is
     /// unspecified.
     pub fn jobs(&self, filter: &Filter) -> impl Iterator<Item = Result<Job>> + use<> {
+        // The iterator must not keep the queue open.
+        let (shared, topic) = (Arc::downgrade(&self.0.shared), self.0.topic.clone());
+        without_repeats(self.select(filter), move |job| match shared.upgrade().filter(|_| job.may_be_repeat(&topic)) {
+            Some(shared) => shared.inspect(|state| state.ledger.is_shadowed(&shared.store, job)),
+            None => Ok(false),
+        })
+    }
+
+    fn select(&self, filter: &Filter) -> impl Iterator<Item = Result<Job>> + use<> {
         let store = self.0.shared.store.clone();
         flatten(self.0.shared.run(|state, now| state.ledger.select(store, filter.clone(), now.wall)))
     }
@@ -375,7 +389,7 @@ impl WorkQueue {
     fn act(&self, action: Action, filter: &Filter) -> Result<u64> {
         let shared = &self.0.shared;
         let act = |jobs| shared.run(|state, now| state.ledger.act(&shared.store, action, jobs, filter, now.wall));
-        let count = act_on_all(self.jobs(filter), act);
+        let count = act_on_all(self.select(filter), act);
         shared.announce_ends();
         if count.as_ref().is_ok_and(|&count| count > 0) {
             record_all(shared)?;
@@ -423,10 +437,15 @@ fn abandon_leases(shared: &Shared) {
     }
 }
 
-/// Looks a job up. If it is open, also returns a listener that is notified when it may have ended.
-fn watch(shared: &Shared, id: &str) -> Result<(Option<Job>, Option<EventListener>)> {
+/// Looks a job up, by its number too if that is known. If it is open, also returns a listener that is notified when it
+/// may have ended.
+fn watch(shared: &Shared, id: &str, number: Option<u64>) -> Result<(Option<Job>, Option<EventListener>)> {
     shared.run(|state, now| {
-        let job = state.ledger.find(&shared.store, id)?.map(|job| job.seen_at(now.wall));
+        let job = match number {
+            Some(number) => state.ledger.find_numbered(&shared.store, id, number)?,
+            None => state.ledger.find(&shared.store, id)?,
+        };
+        let job = job.map(|job| job.seen_at(now.wall));
         let open = job.as_ref().filter(|job| job.state().is_open());
         let listener = open.map(|job| shared.check_open().map(|()| shared.end_of(job.stamp.number).listen()));
         Ok((job, listener.transpose()?))

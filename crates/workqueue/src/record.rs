@@ -7,14 +7,14 @@ use mqsilo::{Message, PhysicalOffset, StoredMessage, Timestamp};
 
 use crate::job::LAST_ERROR;
 use crate::lanes::{JOURNAL, LaneId, Names};
+use crate::recurring::Progress;
 use crate::stamp::{STAMP, Stamp};
 
 const UNIQ_KEY: &str = "UNIQ_KEY";
 const UNIT_CRC: &str = "__CRC32#";
 /// The property in which RocketMQ stores a dead letter's original topic.
 const ORIGIN: &str = "RETRY_TOPIC";
-/// The property of a note about a recurring job. It holds the name and, unless the job was stopped, the time in
-/// milliseconds up to which its occurrences have been added.
+/// The property of a note about a recurring job. It holds the name and, unless the job was stopped, its [`Progress`].
 const RECURRING: &str = "MQSILO_RECURRING";
 /// The property of a note which stands in for a move of the group past the job's message in the topic.
 pub(crate) const TAKEN: &str = "MQSILO_TAKEN";
@@ -59,13 +59,15 @@ impl<'a> Record<'a> {
         Self { attempts: stamp.attempts, contents, ..Self::new(lane, STAMP, stamp.text(None)) }
     }
 
-    /// Creates a note that the occurrences of a recurring job have been added up to `last`, or that it was stopped.
-    pub(crate) fn of_recurring(name: &str, last: Option<Timestamp>) -> Self {
-        Self::new(
-            JOURNAL,
-            RECURRING,
-            last.map_or_else(|| name.to_owned(), |last| format!("{name} {}", last.as_millis())),
-        )
+    /// Creates a note with the progress of a recurring job, or one that says that it was stopped.
+    pub(crate) fn of_recurring(name: &str, progress: Option<Progress>) -> Self {
+        let mut words = vec![name.to_owned()];
+        if let Some(Progress { last, schedule, peak }) = progress {
+            words.push(last.as_millis().to_string());
+            words.extend(schedule.map(|hash| hash.to_string()));
+            words.extend(schedule.and(peak).map(|peak| peak.as_millis().to_string()));
+        }
+        Self::new(JOURNAL, RECURRING, words.join(" "))
     }
 
     /// Creates a note with the property [`MOVED`].
@@ -116,12 +118,15 @@ pub(crate) fn note_bytes(id: &str, error: Option<&str>) -> usize {
 }
 
 /// Parses a note that [`Record::of_recurring`] has built.
-pub(crate) fn read_recurring(record: &StoredMessage) -> Option<(String, Option<Timestamp>)> {
+pub(crate) fn read_recurring(record: &StoredMessage) -> Option<(String, Option<Progress>)> {
     let text = record.property(RECURRING)?;
-    match text.split_once(' ') {
-        Some((name, last)) => Some((name.to_owned(), Some(Timestamp::from_millis(last.parse().ok()?)))),
-        None => Some((text.into_owned(), None)),
-    }
+    let mut words = text.split(' ');
+    let name = words.next()?.to_owned();
+    let Some(last) = words.next() else { return Some((name, None)) };
+    let time = |word: &str| word.parse().map(Timestamp::from_millis);
+    let schedule = words.next().map(str::parse).transpose().ok()?;
+    let peak = words.next().map(time).transpose().ok()?;
+    Some((name, Some(Progress { last: time(last).ok()?, schedule, peak })))
 }
 
 /// Returns as much of an error as is stored, without the control characters that the format reserves.

@@ -8,11 +8,13 @@ use jiff::ZonedDateTime;
 use jiff::tz::TimeZone;
 use mqsilo::{OwnedMessage, Timestamp};
 
-use crate::options::{add_delay, check_due_time};
+use crate::options::{MAX_STEP_BACK, add_delay, between, check_due_time, is_clock_corrected};
 use crate::{Error, Priority, Result};
 
 const MAX_NAME_BYTES: usize = 200;
 const MAX_EXPRESSION_BYTES: usize = 1000;
+/// A clock that shows a time before this one, in September 2001, has not been set. Such clocks start in 1970 or 2000.
+const EARLIEST_SET_CLOCK: Timestamp = Timestamp::from_millis(1_000_000_000_000);
 
 /// A job that is [added again and again](crate::WorkQueue::recur).
 ///
@@ -21,12 +23,18 @@ const MAX_EXPRESSION_BYTES: usize = 1000;
 /// [ordered by key](crate::Options::ordered_by_key).
 ///
 /// If the clock steps back, no occurrence runs twice. A step of more than a day counts as the correction of a wrong
-/// clock, and the occurrences then continue from the new time.
+/// clock, and the occurrences then continue from the new time. If the clock later returns, they continue from where
+/// they had been, so the time in between does not count as missed.
+///
+/// A changed interval, expression or time zone applies from when it is given to the queue. Nothing before that counts
+/// as missed.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Recurring {
     pub(crate) name: String,
     times: Times,
+    /// Identifies `times` across restarts.
+    schedule: u64,
     pub(crate) message: OwnedMessage,
     pub(crate) missed: Missed,
     pub(crate) priority: Priority,
@@ -38,12 +46,24 @@ enum Times {
     Cron(Box<Cron>, TimeZone),
 }
 
+/// What the store keeps about a recurring job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Progress {
+    /// The time up to which the occurrences have been added.
+    pub(crate) last: Timestamp,
+    /// The hash of the schedule. Older notes have none.
+    pub(crate) schedule: Option<u64>,
+    /// The highest `last` from before the clock was set far back, until the clock is there again.
+    pub(crate) peak: Option<Timestamp>,
+}
+
 /// What happens to the occurrences of a recurring job that fell due while the queue was not running, or that a step of
 /// the clock has passed over.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Missed {
-    /// They do not run.
+    /// They do not run. While the queue is running, an occurrence counts as missed if it cannot be added within 60
+    /// seconds of its time.
     Skip,
     /// Only the latest of them runs.
     #[default]
@@ -64,7 +84,7 @@ impl Recurring {
                 "the interval of the recurring job {name:?} is less than a millisecond"
             )));
         }
-        Self::new(name, Times::Every(interval), message)
+        Self::new(name, Times::Every(interval), &interval.as_nanos().to_string(), message)
     }
 
     /// Creates a job that occurs at the times of a cron expression, such as `30 2 * * MON-FRI`, in an IANA time zone,
@@ -82,12 +102,13 @@ impl Recurring {
         let cron = parser.parse(expression);
         let cron =
             cron.map_err(|cause| Error::invalid(format!("the cron expression {expression:?} is invalid: {cause}")))?;
+        let schedule = Vec::from_iter(expression.split_whitespace().chain([zone])).join(" ").to_ascii_lowercase();
         let found = if zone == "UTC" { Ok(TimeZone::UTC) } else { TimeZone::get(zone) };
         let zone = found.map_err(|cause| Error::invalid(format!("the time zone {zone:?} is unknown: {cause}")))?;
-        Self::new(name, Times::Cron(cron.into(), zone), message)
+        Self::new(name, Times::Cron(cron.into(), zone), &schedule, message)
     }
 
-    fn new(name: &str, times: Times, message: OwnedMessage) -> Result<Self> {
+    fn new(name: &str, times: Times, schedule: &str, message: OwnedMessage) -> Result<Self> {
         if !(1..=MAX_NAME_BYTES).contains(&name.len())
             || name.contains(|it: char| it.is_whitespace() || it.is_control())
         {
@@ -101,7 +122,15 @@ impl Recurring {
                 "the recurring job {name:?} has a dedup id, but each occurrence gets its own"
             )));
         }
-        Ok(Self { name: name.to_owned(), times, message, missed: Missed::default(), priority: Priority::default() })
+        let schedule = stable_hash(schedule);
+        Ok(Self {
+            name: name.to_owned(),
+            times,
+            schedule,
+            message,
+            missed: Missed::default(),
+            priority: Priority::default(),
+        })
     }
 
     /// Sets what happens to missed occurrences. The default is [`Missed::RunLatest`].
@@ -112,6 +141,29 @@ impl Recurring {
     /// Sets the priority of each occurrence.
     pub fn priority(self, priority: Priority) -> Self {
         Self { priority, ..self }
+    }
+
+    /// Returns the progress from which to continue at `now`. It differs from the stored one if the clock has been wrong
+    /// or the schedule has changed.
+    pub(crate) fn resume(&self, stored: Option<Progress>, now: Timestamp) -> Progress {
+        let schedule = Some(self.schedule);
+        let Some(Progress { mut last, mut peak, schedule: earlier }) = stored else {
+            return Progress { last: now, schedule, peak: None };
+        };
+        // A clock that jumps most of the way to the peak is being corrected, and has passed over no occurrence.
+        let overdue = || self.next_after(last).map_or(Duration::ZERO, |next| between(next, now));
+        let has_returned = |peak| peak <= now || overdue() > between(now, peak).max(MAX_STEP_BACK);
+        if let Some(reached) = peak.take_if(|peak| has_returned(*peak)) {
+            last = last.max(reached);
+        }
+        if is_clock_corrected(last, now) {
+            (last, peak) = (now, peak.max(Some(last)));
+        }
+        let was_unset = last < EARLIEST_SET_CLOCK && now >= EARLIEST_SET_CLOCK;
+        if was_unset || earlier.is_some_and(|earlier| earlier != self.schedule) {
+            last = last.max(now);
+        }
+        Progress { last, schedule, peak }
     }
 
     /// Returns the first occurrence after `last`, if there is one.
@@ -140,6 +192,11 @@ impl Recurring {
         };
         latest.filter(|latest| (first..=now).contains(latest)).unwrap_or(first)
     }
+}
+
+/// FNV-1a. The result is stored, so it must not depend on the release or the platform.
+fn stable_hash(text: &str) -> u64 {
+    text.bytes().fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3))
 }
 
 fn whole_second(time: Timestamp, zone: &TimeZone) -> Option<ZonedDateTime> {

@@ -14,7 +14,8 @@ pub enum JobState {
     Scheduled,
     /// The job is due, and is waiting for a worker.
     Ready,
-    /// The job is waiting for an earlier job with the same ordering key, or is holding that key until its own retry.
+    /// The job is due, and is in the line for its ordering key. Counts and filters include it among the ready jobs. In
+    /// a stored record, it can also be holding that key until its own retry.
     Waiting,
     /// A worker holds a lease on the job.
     Leased,

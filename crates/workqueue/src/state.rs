@@ -89,13 +89,15 @@ impl State {
         Ok(state)
     }
 
-    /// Runs one operation: first makes sure that the ledger matches the store, and afterwards records the changes.
+    /// Runs one operation: first brings the ledger up to date with the store and the clock, and afterwards records the
+    /// changes.
     pub(crate) fn run<T>(&mut self, operation: impl FnOnce(&mut Self, Now) -> Result<T>) -> Result<T> {
         let now = self.options.now();
         self.reload_if_stale(now)?;
         if is_clock_corrected(std::mem::replace(&mut self.now, now).wall, now.wall) {
             self.correct_delays(now.wall);
         }
+        self.end_expired_leases(now);
         self.ledger.active.advance(now.wall);
         let outcome = operation(self, now)?;
         self.ledger.flush(&self.store)?;
@@ -139,7 +141,6 @@ impl State {
 
     /// Does a bounded amount of the work that time brings. Returns true if more may be left.
     pub(crate) fn upkeep(&mut self, now: Now) -> Result<bool> {
-        self.end_expired_leases(now);
         self.ledger.turn_wheel(&self.store, now.wall)?;
         self.add_occurrences(now);
         Ok(self.next_change().is_zero())

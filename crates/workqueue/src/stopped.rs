@@ -6,7 +6,7 @@ use mqsilo::{JOBS_PREFIX, PhysicalOffset, Store, Timestamp};
 
 use crate::claim::Claim;
 use crate::lanes::Names;
-use crate::ledger::{Action, Ledger, act_on_all};
+use crate::ledger::{Action, Ledger, act_on_all, without_repeats};
 use crate::options::MAX_IN_MEMORY;
 use crate::{Counts, Error, Filter, Job, JobState, Result};
 
@@ -70,7 +70,9 @@ impl<'a> StoredQueue<'a> {
 
     /// Like [`WorkQueue::jobs`](crate::WorkQueue::jobs).
     pub fn jobs(&self, filter: &Filter) -> Result<impl Iterator<Item = Result<Job>> + use<'a>> {
-        self.load()?.select(self.store, filter.clone(), self.now())
+        let (store, ledger) = (self.store, self.load()?);
+        let jobs = ledger.select(store, filter.clone(), self.now())?;
+        Ok(without_repeats(jobs, move |job| ledger.is_shadowed(store, job)))
     }
 
     /// Like [`WorkQueue::retry_all`](crate::WorkQueue::retry_all). Also fails if the queue is open.

@@ -9,6 +9,7 @@ use crate::lanes::{JOURNAL, LaneId, Place, intact_at};
 use crate::new_job::{Added, Committed, Due, NewJob};
 use crate::options::{add_delay, check_due_time};
 use crate::record::Record;
+use crate::recurring::Progress;
 use crate::stamp::{JobState, STAMP, Stamp};
 use crate::{Error, Result};
 
@@ -57,26 +58,25 @@ impl Ledger {
         Ok(committed)
     }
 
-    /// Returns the time up to which the occurrences of a recurring job have been added.
-    pub(crate) fn last_occurrence(&self, name: &str) -> Option<Timestamp> {
-        self.recurring.get(name).map(|&(last, _)| last)
+    pub(crate) fn progress_of(&self, name: &str) -> Option<Progress> {
+        self.recurring.get(name).map(|&(progress, _)| progress)
     }
 
-    /// Records that the occurrences of a recurring job have been added up to `last`, and adds `job` in the same
-    /// transaction. If `last` is `None`, the recurring job is forgotten.
+    /// Records the progress of a recurring job, and adds `job` in the same transaction. If `progress` is `None`, the
+    /// recurring job is forgotten.
     pub(crate) fn note_recurring(
         &mut self,
         store: &Store,
         name: &str,
-        last: Option<Timestamp>,
+        progress: Option<Progress>,
         job: Option<NewJob<'_>>,
         now: Timestamp,
     ) -> Result<()> {
         let group = self.lanes.group.clone();
         let transaction = if job.is_some() { store.transaction() } else { store.transaction().on_behalf_of(&group) };
-        let note = Some(Record::of_recurring(name, last));
-        match last.zip(self.add_with_note(store, transaction, job.as_slice(), note, now)?.1) {
-            Some(progress) => self.recurring.insert(name.to_owned(), progress),
+        let note = Some(Record::of_recurring(name, progress));
+        match progress.zip(self.add_with_note(store, transaction, job.as_slice(), note, now)?.1) {
+            Some(noted) => self.recurring.insert(name.to_owned(), noted),
             None => self.recurring.remove(name),
         };
         Ok(())

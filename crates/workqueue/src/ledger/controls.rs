@@ -41,12 +41,13 @@ impl Ledger {
         filter: &Filter,
         now: Timestamp,
     ) -> Result<u64> {
-        let mut count = 0;
+        // Look at all jobs before changing any, or the repeat of a job that has just ended would seem to be a job too.
+        let mut current = Vec::with_capacity(jobs.len());
         for job in jobs {
-            let Some(job) = self.refresh(store, job)?.map(|job| job.seen_at(now)).filter(|job| filter.matches(job))
-            else {
-                continue;
-            };
+            current.extend(self.refresh(store, job)?.map(|job| job.seen_at(now)).filter(|job| filter.matches(job)));
+        }
+        let mut count = 0;
+        for job in current {
             let Some(stamp) = self.outcome_of(store, action, &job, now)? else { continue };
             let (number, was_dead) = (job.stamp.number, job.state() == JobState::Dead);
             if self.active.get(number).is_none() {

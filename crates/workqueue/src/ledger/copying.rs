@@ -127,7 +127,7 @@ impl Ledger {
         Ok(if is_passed_over { end.min(limit) } else { start })
     }
 
-    /// Returns true if a job waits only for the workers to reach it. In a line for a key, that depends on the first job.
+    /// Returns true if a job waits only for the workers to reach it. In a key's line, that depends on the first job.
     fn is_backlog(&self, entry: &Entry, log_end: PhysicalOffset, now: Timestamp) -> bool {
         let is_due = |entry: &Entry| entry.stamp.state.is_queued() && !entry.stamp.is_early(now);
         let is_recent =
@@ -222,8 +222,8 @@ impl Ledger {
         let lagging = self.journal_lag_limit();
         let is_old = |offset, physical| offset < lagging || physical < before;
         let old = self.recurring.iter().filter(|(_, (_, note))| is_old(note.offset, note.physical));
-        for (name, last) in Vec::from_iter(old.map(|(name, (last, _))| (name.clone(), *last))) {
-            self.note_recurring(store, &name, Some(last), None, now)?;
+        for (name, progress) in Vec::from_iter(old.map(|(name, (progress, _))| (name.clone(), *progress))) {
+            self.note_recurring(store, &name, Some(progress), None, now)?;
         }
         Ok(())
     }

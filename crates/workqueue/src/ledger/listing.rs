@@ -86,13 +86,15 @@ impl Ledger {
         Ok(Snapshot { names, active: active.into_iter(), lanes })
     }
 
-    /// Returns the jobs that match `filter` at `now`. They are read from `store` as the iterator advances.
+    /// Returns the jobs that match `filter` at `now`. They are read from `store` as the iterator advances. They
+    /// include repeats that still wait in the topic, for which the caller must [check](Self::is_shadowed).
     pub(crate) fn select<S: Deref<Target = Store>>(
         &self,
         store: S,
         filter: Filter,
         now: Timestamp,
     ) -> Result<impl Iterator<Item = Result<Job>> + use<S>> {
+        filter.check()?;
         let (with_id, snapshot) = match &filter.id {
             Some(id) => ([self.find_open(&store, id)?, self.find_dead(&store, id)?], None),
             None => ([None, None], Some(self.snapshot(&store, &filter)?)),
@@ -139,4 +141,12 @@ impl Ledger {
         }
         Ok(counts)
     }
+}
+
+/// Leaves out the jobs for which `is_shadowed` returns true.
+pub(crate) fn without_repeats(
+    jobs: impl Iterator<Item = Result<Job>>,
+    is_shadowed: impl Fn(&Job) -> Result<bool>,
+) -> impl Iterator<Item = Result<Job>> {
+    jobs.filter_map(move |job| job.and_then(|job| Ok((!is_shadowed(&job)?).then_some(job))).transpose())
 }

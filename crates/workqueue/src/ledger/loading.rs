@@ -136,7 +136,7 @@ impl Ledger {
         let record = self.lanes.names.place_of(message);
         let Some(Stored { mut stamp, body, old_reference }) = Stamp::read(message) else {
             match read_recurring(message) {
-                Some((name, Some(last))) => _ = self.recurring.insert(name, (last, record)),
+                Some((name, Some(progress))) => _ = self.recurring.insert(name, (progress, record)),
                 Some((name, None)) => _ = self.recurring.remove(&name),
                 None if message.property(MOVED).is_some() => taken.clear(),
                 None => tracing::warn!(offset = %record.physical, "a work queue's journal has an unknown record"),

@@ -1,5 +1,7 @@
 //! Finds a job by its id. Jobs that are not in memory are found through the store's index.
 
+use std::time::Duration;
+
 use mqsilo::{ErrorKind, MessageId, Store, StoredMessage, Timestamp};
 
 use super::Ledger;
@@ -15,10 +17,27 @@ impl Ledger {
         if let Some(job) = self.find_open(store, id)? {
             return Ok(Some(job));
         }
-        let Some(job) = self.find_closed(store, id)? else { return Ok(None) };
-        // The note about a job's end has no contents, but the message that it points at may still be stored.
-        let body = Stamp::read(&job.message).map_or(Ok(None), |stored| intact_at(store, stored.body))?;
-        Ok(Some(Job { message: body.filter(|_| !job.state().is_kept()).unwrap_or(job.message), ..job }))
+        self.find_closed(store, id)?.map(|job| with_contents(store, job)).transpose()
+    }
+
+    /// Like [`find`](Self::find), for the job with this number, even if a newer job has taken over its id.
+    pub(crate) fn find_numbered(&self, store: &Store, id: &str, number: u64) -> Result<Option<Job>> {
+        if let Some(entry) = self.active.get(number) {
+            return self.job_of(store, entry);
+        }
+        let (names, is_it) = (&self.lanes.names, |job: &Job| job.stamp.number == number);
+        for topic in [&names.topic, &names.jobs, &names.dead] {
+            if let Some(job) = self.find_in_lane(store, topic, id, is_it)? {
+                return Ok(Some(job));
+            }
+        }
+        let mut records = with_id(store, &names.jobs, id);
+        while let Some(message) = next_intact(&mut records)? {
+            if let Some(job) = Job::of_record(message).filter(is_it) {
+                return (!job.state().is_kept()).then(|| with_contents(store, job)).transpose();
+            }
+        }
+        Ok(None)
     }
 
     /// Returns the job with this id that is scheduled, ready, waiting or leased.
@@ -65,10 +84,18 @@ impl Ledger {
             return Ok(self.job_of(store, entry)?.filter(|job| job.state().is_kept()));
         }
         if self.is_in_lane(&job) {
-            return Ok(Some(job));
+            return Ok((!self.is_shadowed(store, &job)?).then_some(job));
         }
         let find = |topic| self.find_in_lane(store, topic, &job.id(), |other| other.stamp.number == number);
         find(&self.lanes.names.jobs)?.map_or_else(|| find(&self.lanes.names.dead), |job| Ok(Some(job)))
+    }
+
+    /// Returns true if `job` is a message that still waits in the topic, but will be dropped as a repeat.
+    pub(crate) fn is_shadowed(&self, store: &Store, job: &Job) -> Result<bool> {
+        if !job.may_be_repeat(&self.lanes.names.topic) || !self.is_in_lane(job) {
+            return Ok(false);
+        }
+        Ok(self.find_open(store, &job.id())?.is_none_or(|open| open.stamp.number != job.stamp.number))
     }
 
     fn find_in_lane(&self, store: &Store, topic: &str, id: &str, is_it: impl Fn(&Job) -> bool) -> Result<Option<Job>> {
@@ -98,7 +125,8 @@ impl Ledger {
         Ok(None)
     }
 
-    /// Returns true if a message of the topic is no new job, because a job with its id was open when it was appended.
+    /// Returns true if a message of the topic is no new job, because a job with its id was open when it was appended,
+    /// or had run within the dedup window before that.
     pub(crate) fn is_repeat(&self, store: &Store, appended: &Job) -> Result<bool> {
         let Some(id) = appended.message.uniq_key() else { return Ok(false) };
         if self.active.with_id(&id).any(|entry| entry.stamp.state.is_open()) {
@@ -109,29 +137,54 @@ impl Ledger {
             Err(error) if error.is_lack_of_room() => None,
             record => record?,
         };
-        Ok(record.is_some_and(|record| {
-            // A job that appends its own id again in its acknowledgement's transaction has ended by then.
-            let written_at = record.message.span().map_or(record.message.physical_offset(), |span| span.start);
-            let is_later = written_at > appended.message.physical_offset();
-            self.is_in_lane(&record) || (is_later && record.stamp.number != appended.stamp.number)
-        }))
+        let Some(record) = record.filter(|it| it.stamp.number != appended.stamp.number || self.is_in_lane(it)) else {
+            return Ok(false);
+        };
+        // A job that appends its own id again in its acknowledgement's transaction has ended by then.
+        let offset = appended.message.physical_offset();
+        let written_at = record.message.span().map_or(record.message.physical_offset(), |span| span.start);
+        if self.is_in_lane(&record) || written_at > offset {
+            return Ok(true);
+        }
+        let Some(job) = self.find_closed(store, &id)?.filter(|job| job.message.physical_offset() < offset) else {
+            return Ok(false);
+        };
+        let waited = store.age_of(&appended.message)?;
+        let age = time_since_run(store, &job, store.clock().wall())?;
+        Ok(age.is_some_and(|age| age.saturating_sub(waited) < store.dedup_window()))
     }
 
-    /// Returns true if a new job with this id would be a repeat: a job with the id is open, or has run within the
-    /// store's dedup window.
+    /// Returns true if a new job with this id would be a repeat: a job with the id is open, or has run or was appended
+    /// within the store's dedup window.
     pub(super) fn is_id_taken(&self, store: &Store, id: &str, now: Timestamp) -> Result<bool> {
         if self.find_open(store, id)?.is_some() {
             return Ok(true);
         }
         let Some(job) = self.find_closed(store, id)? else { return Ok(false) };
-        let age = match job.state() {
-            JobState::Acknowledged => store.age_of(&job.message)?,
-            // The message of a dead letter can be a recent copy.
-            JobState::Dead => store.age_of(&job.message)?.max(between(job.stamp.since, now)),
-            _ => return Ok(false),
-        };
-        Ok(age < store.dedup_window())
+        if time_since_run(store, &job, now)?.is_some_and(|age| age < store.dedup_window()) {
+            return Ok(true);
+        }
+        // The store would drop an append of this id, even if the job was cancelled.
+        let appended = next_intact(&mut with_id(store, &self.lanes.names.topic, id))?;
+        let appended = appended.filter(|message| message.uniq_key().is_some());
+        Ok(appended.map(|message| store.age_of(&message)).transpose()?.is_some_and(|age| age < store.dedup_window()))
     }
+}
+
+/// Returns how long ago a job was acknowledged or died, or `None` if it ended in another way.
+fn time_since_run(store: &Store, job: &Job, now: Timestamp) -> Result<Option<Duration>> {
+    Ok(match job.state() {
+        JobState::Acknowledged => Some(store.age_of(&job.message)?),
+        // The message of a dead letter can be a recent copy.
+        JobState::Dead => Some(store.age_of(&job.message)?.max(between(job.stamp.since, now))),
+        _ => None,
+    })
+}
+
+/// Gives an ended job its contents. The note about its end has none, but the message that it points at may still exist.
+fn with_contents(store: &Store, job: Job) -> Result<Job> {
+    let body = Stamp::read(&job.message).map_or(Ok(None), |stored| intact_at(store, stored.body))?;
+    Ok(Job { message: body.filter(|_| !job.state().is_kept()).unwrap_or(job.message), ..job })
 }
 
 /// Iterates over the messages of `topic` that belong to a job with this id, newest first.

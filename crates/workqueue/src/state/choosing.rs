@@ -66,7 +66,6 @@ pub(super) fn must_run_alone(stamp: &Stamp) -> bool {
 impl State {
     /// Leases the next job, if one is ready.
     pub(crate) fn take(&mut self, now: Now) -> Result<Step> {
-        self.end_expired_leases(now);
         self.add_occurrences(now);
         let is_exclusive = |(number, until): (u64, Duration)| now.steady < until && self.leases.contains_key(&number);
         if self.leases.len() >= self.options.max_in_flight || self.turns.alone.is_some_and(is_exclusive) {

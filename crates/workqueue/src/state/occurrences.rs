@@ -8,7 +8,8 @@ use mqsilo::{Store, Timestamp};
 use super::State;
 use crate::ledger::{Ledger, MAX_BATCH_JOBS};
 use crate::new_job::Due;
-use crate::options::{Now, is_clock_corrected};
+use crate::options::{MAX_STEP_BACK, Now, between};
+use crate::recurring::Progress;
 use crate::{Error, Missed, NewJob, Recurring, Result};
 
 /// How long the queue waits before it tries again to add an occurrence that the store has refused.
@@ -64,7 +65,7 @@ impl State {
     }
 
     pub(crate) fn stop_recurring(&mut self, name: &str, now: Now) -> Result<bool> {
-        let is_stored = self.ledger.last_occurrence(name).is_some();
+        let is_stored = self.ledger.progress_of(name).is_some();
         if is_stored {
             self.ledger.note_recurring(&self.store, name, None, None, now.wall)?;
         }
@@ -92,10 +93,12 @@ impl State {
 impl Defined {
     fn catch_up(&mut self, ledger: &mut Ledger, store: &Store, now: Timestamp) -> Result<()> {
         let Self { job, since, next } = self;
-        let mut last = match ledger.last_occurrence(&job.name).filter(|&last| !is_clock_corrected(last, now)) {
-            Some(last) => last,
-            None => ledger.note_recurring(store, &job.name, Some(now), None, now).map(|()| now)?,
-        };
+        let stored = ledger.progress_of(&job.name);
+        let progress = job.resume(stored, now);
+        if stored != Some(progress) {
+            ledger.note_recurring(store, &job.name, Some(progress), None, now)?;
+        }
+        let mut last = progress.last;
         *since = now.min(*since);
         for _ in 0..MAX_BATCH_JOBS {
             *next = job.next_after(last).unwrap_or(Timestamp::MAX);
@@ -110,9 +113,17 @@ impl Defined {
                 due: Due::Since(last),
                 priority: job.priority,
             };
-            let occurrence = Some(occurrence).filter(|_| !(is_missed && job.missed == Missed::Skip));
-            ledger.note_recurring(store, &job.name, Some(last), occurrence, now)?;
+            let is_skipped = (is_missed && job.missed == Missed::Skip)
+                || (progress.peak.is_some() && has_run_on_time(ledger, store, &id)?);
+            let occurrence = (!is_skipped).then_some(occurrence);
+            ledger.note_recurring(store, &job.name, Some(Progress { last, ..progress }), occurrence, now)?;
         }
         Ok(())
     }
+}
+
+/// Returns true if an occurrence ran before the clock was set back. One that ran long after its time does not count,
+/// since a clock that was far ahead made it look missed.
+fn has_run_on_time(ledger: &Ledger, store: &Store, id: &str) -> Result<bool> {
+    Ok(ledger.find(store, id)?.is_some_and(|job| between(job.due(), job.stamp.since) <= MAX_STEP_BACK))
 }

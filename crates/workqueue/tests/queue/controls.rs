@@ -163,3 +163,55 @@ fn a_busy_queue_resumes_exactly_after_a_crash_and_runs_its_jobs_again_after_a_re
     rig.crash();
     assert_eq!(rig.drain(), ["b", "c", "d"]);
 }
+
+#[test]
+fn a_wait_follows_its_job_when_a_newer_one_takes_the_id() {
+    for in_memory in [0, 10] {
+        let rig = Rig::new(Options::new().max_in_memory(in_memory));
+        let add = |body| rig.queue.schedule(Message::new(TOPIC, body).dedup_id("id"), rig.after(DAY)).unwrap();
+        add("first");
+        let mut wait = Box::pin(rig.queue.wait_async("id"));
+        let mut poll = || wait.as_mut().poll(&mut Context::from_waker(Waker::noop()));
+        assert!(poll().is_pending());
+        assert!(rig.queue.cancel("id").unwrap());
+        add("second");
+        let ended = poll().map(|job| job.unwrap().map(|job| (job.state(), job.body().to_vec())));
+        assert_eq!(ended, Some((JobState::Cancelled, b"first".to_vec())).into());
+    }
+}
+
+#[test]
+fn counts_and_filters_agree_on_jobs_that_share_a_key() {
+    let rig = Rig::new(Options::new().ordered_by_key(true));
+    for id in ["retried", "behind"] {
+        rig.queue.add(Message::new(TOPIC, "").dedup_id(id).key("k")).unwrap();
+    }
+    rig.take().unwrap().retry_with_delay("busy", HOUR).unwrap();
+    assert!(rig.take().is_none());
+    let listed = |state| ids(rig.queue.jobs(&Filter::new().state(state)));
+    assert_eq!(rig.counts(), [1, 0, 1, 0]);
+    assert_eq!([JobState::Ready, JobState::Waiting, JobState::Scheduled].map(listed), ["behind", "behind", "retried"]);
+    rig.clock.advance(HOUR);
+    assert_eq!(rig.counts(), [2, 0, 0, 0]);
+    assert_eq!([JobState::Ready, JobState::Scheduled].map(listed), ["behind retried", ""]);
+}
+
+#[test]
+fn a_filter_with_an_empty_value_is_refused() {
+    let (rig, _lease) = with_each_state(10);
+    let stored = StoredQueue::new(&rig.store, GROUP).unwrap();
+    for filter in [Filter::new().error_contains(""), Filter::new().id(""), Filter::new().key(""), Filter::new().tag("")]
+    {
+        assert_eq!(rig.queue.discard_all(&filter).unwrap_err().kind(), ErrorKind::InvalidInput);
+        assert_eq!(stored.jobs(&filter).err().map(|error| error.kind()), Some(ErrorKind::InvalidInput));
+    }
+    assert_eq!(rig.counts(), [2, 1, 2, 1]);
+}
+
+#[test]
+fn an_expired_lease_shows_as_ended_without_any_upkeep() {
+    let (rig, _lease) = with_each_state(10);
+    rig.clock.advance(9 * DAY);
+    assert_eq!(rig.queue.job("leased").unwrap().unwrap().state(), JobState::Scheduled);
+    assert_eq!(rig.queue.counts().unwrap().leased, 0);
+}

@@ -1,9 +1,9 @@
 //! An id names one job, and transactions follow the store's rule for repeated ids.
 
 use mqsilo::{Message, Store, Transaction};
-use mqsilo_workqueue::{ErrorKind, JobState, NewJob, Options};
+use mqsilo_workqueue::{ErrorKind, Filter, JobState, NewJob, Options, StoredQueue};
 
-use crate::rig::{DAY, Rig, TOPIC};
+use crate::rig::{DAY, GROUP, Rig, TOPIC};
 
 fn job(body: &str) -> Message<'_> {
     Message::new(TOPIC, body).dedup_id("id")
@@ -51,6 +51,51 @@ fn the_id_of_a_job_that_has_run_or_died_is_free_after_the_dedup_window() {
         assert!(!rig.queue.add(job("third")).unwrap().is_repeat);
         assert_eq!((rig.queue.redrive().unwrap(), rig.drain()), (0, vec!["third".into()]));
         assert_eq!(rig.queue.redrive().unwrap(), u64::from(dies));
+    }
+}
+
+#[test]
+fn adding_and_appending_agree_on_whether_an_id_is_free() {
+    let cases = [(false, "cancel", true), (true, "cancel", false), (false, "ack", false), (false, "reject", false)];
+    for (is_first_appended, ending, is_free) in cases {
+        for (is_appended, is_late) in [(false, false), (true, false), (false, true), (true, true)] {
+            let rig = Rig::new(Options::new());
+            let submit = |is_appended, body| match is_appended {
+                true => _ = rig.store.append(job(body)).unwrap(),
+                false => _ = rig.queue.add(job(body)).unwrap(),
+            };
+            submit(is_first_appended, "first");
+            match ending {
+                "cancel" => assert!(rig.queue.cancel("id").unwrap()),
+                "ack" => rig.take().unwrap().ack().unwrap(),
+                _ => rig.take().unwrap().reject("no").unwrap(),
+            }
+            rig.clock.advance(2 * DAY * u32::from(is_late));
+            submit(is_appended, "second");
+            // The time of the append decides, however long the message then waits.
+            rig.clock.advance(2 * DAY);
+            assert_eq!(rig.drain().len(), usize::from(is_free || is_late), "{ending} {is_appended} {is_late}");
+        }
+    }
+}
+
+#[test]
+fn a_repeat_that_waits_in_the_topic_is_neither_listed_nor_changed() {
+    for is_first_appended in [false, true] {
+        let rig = Rig::new(Options::new());
+        if is_first_appended {
+            rig.store.append(job("first")).unwrap();
+        } else {
+            rig.queue.schedule(job("first"), rig.after(9 * DAY)).unwrap();
+        }
+        rig.clock.advance(2 * DAY);
+        rig.store.append(job("second")).unwrap();
+        let (all, stored) = (Filter::new(), StoredQueue::new(&rig.store, GROUP).unwrap());
+        let listed = rig.queue.jobs(&all).chain(stored.jobs(&all).unwrap());
+        assert_eq!(Vec::from_iter(listed.map(|job| job.unwrap().body().to_vec())), [b"first"; 2]);
+        let ready = Filter::new().state(JobState::Ready);
+        assert_eq!(rig.queue.cancel_all(&ready).unwrap(), u64::from(is_first_appended));
+        assert_eq!(rig.drain(), [""; 0]);
     }
 }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use mqsilo::{Message, OwnedMessage, Retention, Timestamp};
-use mqsilo_workqueue::{ErrorKind, Missed, Options, Recurring};
+use mqsilo_workqueue::{ErrorKind, Filter, Missed, Options, Recurring};
 
 use crate::rig::{DAY, HOUR, Rig, SECOND, TOPIC};
 
@@ -108,5 +108,64 @@ fn a_definition_that_cannot_work_is_refused_with_its_cause() {
     ] {
         let error = job.and_then(|job| rig.queue.recur(job)).unwrap_err();
         assert!(error.kind() == ErrorKind::InvalidInput && error.to_string().contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn a_start_with_a_clock_that_is_far_behind_repeats_nothing_and_loses_no_missed_occurrence() {
+    let start = 1_700_000_000_000;
+    for wrong in [&[10_000][..], &[start - 5 * 86_400_000], &[10_000, 20_000, start - 3 * 86_400_000]] {
+        let mut rig = Rig::new(Options::new());
+        let daily = || cron("0 0 * * *", "UTC").unwrap().missed(Missed::RunAll);
+        let start = rig.clock.wall();
+        rig.queue.recur(daily()).unwrap();
+        rig.clock.advance(3 * DAY);
+        assert_eq!(run(&rig, start).len(), 3);
+        let later = rig.after(2 * DAY);
+        for &millis in wrong {
+            rig.clock.set_wall(Timestamp::from_millis(millis));
+            rig.crash();
+            rig.queue.recur(daily()).unwrap();
+            assert!(rig.take().is_none());
+        }
+        rig.clock.set_wall(later);
+        rig.queue.recur(daily()).unwrap();
+        let jobs = rig.queue.jobs(&Filter::new()).map(|job| job.unwrap().id().into_owned());
+        assert_eq!(Vec::from_iter(jobs), ["cron@1700265600000", "cron@1700352000000"]);
+    }
+}
+
+#[test]
+fn a_clock_that_stays_behind_reruns_no_occurrence_and_one_that_was_never_set_misses_none() {
+    let rig = Rig::new(Options::new());
+    rig.clock.set_wall(Timestamp::from_millis(10_000));
+    rig.queue.recur(cron("0 0 * * *", "UTC").unwrap().missed(Missed::RunAll)).unwrap();
+    let start = Timestamp::from_millis(1_700_006_400_000);
+    let run_days = |count| {
+        rig.clock.set_wall(start);
+        assert!(rig.take().is_none());
+        let days = (0..count).flat_map(|_| {
+            rig.clock.advance(DAY);
+            run(&rig, start)
+        });
+        Vec::from_iter(days.map(|minutes| minutes / 1440))
+    };
+    assert_eq!([4, 5].map(run_days), [&[1, 2, 3, 4][..], &[5]]);
+}
+
+#[test]
+fn a_changed_schedule_has_missed_nothing() {
+    for (changed, expected) in [
+        (cron("0 * * * *", "UTC").unwrap(), 46),
+        (Recurring::every("cron", HOUR, OwnedMessage::new(TOPIC, "")).unwrap(), 60),
+    ] {
+        let mut rig = Rig::new(Options::new());
+        rig.queue.recur(cron("0 22 * * *", "UTC").unwrap()).unwrap();
+        rig.clock.advance(15 * HOUR);
+        rig.crash();
+        let start = rig.clock.wall();
+        rig.queue.recur(changed.missed(Missed::RunAll)).unwrap();
+        rig.clock.advance(HOUR);
+        assert_eq!(run(&rig, start), [expected]);
     }
 }
