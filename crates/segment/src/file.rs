@@ -67,6 +67,13 @@ impl DataFile {
         Ok(file)
     }
 
+    /// Like [`stage`](Self::stage), and allocates disk space for the whole file. A failure leaves no file behind.
+    pub fn stage_allocated(staging: &Path, len: u64) -> Result<Self> {
+        let file = Self::stage(staging, len)?;
+        Operation::Allocate.run(&file.path, || sys::allocate(&file.file, 0..len)).inspect_err(|_| file.discard())?;
+        Ok(file)
+    }
+
     pub(crate) fn open_or_create(path: &Path) -> io::Result<Self> {
         let mut options = OpenOptions::new();
         options.write(true).create(true);

@@ -17,6 +17,7 @@ use unit_codec::{Placement, Prepared};
 use crate::catalog::Generation;
 use crate::catalog::view::Current;
 use crate::groups::file::Subscription;
+use crate::jobs::is_hold_group;
 use crate::syncer::Syncer;
 use crate::units::placement_of;
 use crate::{
@@ -88,6 +89,26 @@ impl<'a> Write<'a> {
     pub(crate) fn of(kind: WriteKind, messages: &'a [Message<'a>]) -> Self {
         Self { kind, messages, conditions: &[], moves: &[], on_behalf_of: None, replication: None }
     }
+
+    #[inline(always)]
+    pub(crate) fn urgency(&self) -> Urgency {
+        match self.on_behalf_of {
+            Some(group) if is_hold_group(group) => Urgency::Routine,
+            None if self.moves.is_empty() => Urgency::Plain,
+            _ => Urgency::FreesRoom,
+        }
+    }
+}
+
+/// Decides how much of the last free space a write may take, under a disk budget or on a full disk.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Urgency {
+    /// The write only adds messages, so it is the first to be refused.
+    Plain,
+    /// The write has records that a work queue can keep in memory until there is room.
+    Routine,
+    /// The write lets a consumer group advance, after which old segments can be dropped. It may take all the space.
+    FreesRoom,
 }
 
 /// What a transaction expects of the store. The writer checks it under its lock.

@@ -49,6 +49,7 @@ mod compat;
 mod dir;
 mod error;
 mod groups;
+mod jobs;
 mod open;
 mod options;
 mod read;
@@ -104,9 +105,9 @@ pub use unit_codec::{
     Compression, DecodeError, DecodeErrorKind, DecompressError, DecompressErrorKind, Message, MessageId, OwnedMessage,
     ParseMessageIdError, PhysicalOffset, QueueOffset, Route, Timestamp, Unit,
 };
-#[doc(hidden)]
-pub use units::{CLUSTER_TOPIC, JOBS_PREFIX};
 pub use write::transaction::Transaction;
+#[doc(hidden)]
+pub use {jobs::JOBS_PREFIX, units::CLUSTER_TOPIC};
 
 #[cfg(feature = "rocketmq")]
 pub use rocketmq::{

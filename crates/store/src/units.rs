@@ -27,15 +27,6 @@ pub(crate) const POSITIONS_TOPIC: &str = "MQSILO_POSITIONS";
 
 const POSITIONS_FLAG: i32 = i32::from_be_bytes(*b"MQSP");
 
-/// The prefix of the topic that holds a work queue's records. The name of the work queue's consumer group follows it.
-/// This constant is public only for the other crates of this workspace.
-pub const JOBS_PREFIX: &str = "%JOBS%";
-
-/// Returns true if a work queue writes to this topic: it holds the queue's records or its dead letters.
-pub(crate) fn is_job_topic(topic: &str) -> bool {
-    topic.starts_with(JOBS_PREFIX) || topic.starts_with("%DLQ%")
-}
-
 /// Returns the queue entry for a unit of `size` bytes. The entry's log offset comes from `placement`. Its tag code is
 /// the hash of the tag in `route` or, for a delayed message, the due time computed from the store timestamp in
 /// `placement`.

@@ -17,7 +17,7 @@ use crate::{Error, Result, wheel};
 pub(crate) const JOURNAL: LaneId = LaneId::Jobs(0);
 /// The lane with a note for each job that was taken out of the middle of another lane.
 pub(crate) const REMOVALS: LaneId = LaneId::Jobs(2);
-/// A lane that only format 1 wrote. Nothing in it is needed.
+/// The queue in which format 1 noted the cancelled jobs that it had dropped. Opening skips all its messages.
 const UNUSED: LaneId = LaneId::Jobs(3);
 /// The lanes of the ready jobs that are not in memory, for each of [`Priority::ALL`].
 pub(crate) const READY: [LaneId; Priority::ALL.len()] = [LaneId::Jobs(210), LaneId::Jobs(1), LaneId::Jobs(211)];

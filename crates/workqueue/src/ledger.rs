@@ -37,7 +37,7 @@ pub(crate) const MAX_BATCH_JOBS: usize = 256;
 pub(crate) struct Ledger {
     pub(crate) lanes: Lanes,
     pub(crate) active: Active,
-    /// The changes that are not recorded yet, by the job's number.
+    /// The changes that have not been written to the store yet, by the job's number.
     pending: HashMap<u64, Pending>,
     /// The keys of `pending`, in the order in which they must be recorded.
     order: VecDeque<u64>,
@@ -174,12 +174,12 @@ impl Ledger {
         });
     }
 
-    /// Returns true if the job has a change that is not recorded.
+    /// Returns true if the job has a change that has not been written to the store.
     pub(crate) fn is_pending(&self, number: u64) -> bool {
         self.pending.contains_key(&number)
     }
 
-    /// Returns the reason why changes are not being recorded, if the store has no room for them.
+    /// Returns the reason why changes are kept in memory, if the store has no room for them.
     pub(crate) fn shortage(&self) -> Option<&Error> {
         self.shortage.as_ref()
     }

@@ -130,8 +130,8 @@ impl WorkQueue {
     /// crash at once, and a power cut after [`Store::sync`].
     ///
     /// If the message has a [dedup id](Message::dedup_id), that is the job's id. Nothing is added while a job with that
-    /// id is open, or if one has run or was appended within the store's dedup window. The same rule decides whether an
-    /// appended message is a job. The id of an added job is therefore free as soon as it is cancelled or discarded.
+    /// id is open, or if one has run within the store's dedup window. The same rule decides whether an appended
+    /// message is a job. An id can therefore be added again as soon as its job is cancelled.
     ///
     /// # Errors
     /// Fails if the message is for another topic or nearly fills a segment, if the due time is not in the years 1970 to

@@ -101,8 +101,8 @@ impl State {
         self.ledger.active.advance(now.wall);
         let outcome = operation(self, now)?;
         self.ledger.flush(&self.store)?;
-        // A fast queue must not wait for its upkeep thread to release what it has finished, or it could fill a budget.
         self.unrecorded += usize::from(self.ledger.shortage().is_some());
+        // A fast queue must not wait for its upkeep thread to release what it has finished, or it could fill a budget.
         let written = self.ledger.written_to.get().saturating_sub(self.released_at.get());
         if (written > self.ledger.batch_bytes as u64 || self.unrecorded > self.ledger.changes_between_tries())
             && let Err(cause) = self.release(now)

@@ -96,8 +96,8 @@ pub(super) fn examine(
         None => Ok(0),
     };
     // Finding the queue and index files that would go takes many reads, and matters only if the segments fall short.
-    let lent = bytes_of(old.iter().filter(|segment| segment.is_borrowed));
-    let mut derived_bytes = if bytes_of(&old) - lent >= lacking { 0 } else { freed_with(&old)? };
+    let unborrowed = |old: &[OldSegment]| bytes_of(old.iter().filter(|segment| !segment.is_borrowed));
+    let mut derived_bytes = if unborrowed(&old) >= lacking { 0 } else { freed_with(&old)? };
     if let Some(short @ 1..) = lacking.checked_sub(bytes_of(&old) + derived_bytes + pinned) {
         let saved = Footprint::saved_bytes(paths)?;
         if saved >= short {
@@ -120,7 +120,7 @@ pub(super) fn examine(
             why = Some(why_unread);
         }
     }
-    if bytes_of(old.iter().filter(|segment| !segment.is_borrowed)) + derived_bytes >= lacking {
+    if unborrowed(&old) + derived_bytes >= lacking {
         // Pick only enough segments to free half of the `lacking` bytes. Dropping a segment also removes the queue and
         // index files that point into it, which can be as large as the segment itself. If that is not enough, the next
         // call picks more.

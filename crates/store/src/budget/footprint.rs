@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 use crate::Result;
 use crate::dir::state_file::Sizes;
 use crate::dir::{Paths, SAVED_REPAIR_PREFIX, sync_dirs};
-use crate::units::is_job_topic;
+use crate::jobs::is_essential_queue;
 use crate::write::appending::{Appending, NewUnit};
 
 const BLOCK_BYTES: u64 = 4096;
@@ -149,10 +149,10 @@ fn size_of_tree(dir: &Path, left_out: &[&Path], size_of: &dyn Fn(&DirEntry) -> u
     Ok(bytes)
 }
 
-/// Returns false for the queues in which a work queue keeps its notes and its dead letters. The limit on queues does
-/// not apply to those, because jobs that are already stored could otherwise never end.
+/// Returns false for a queue that is exempt from the limit on queues, because jobs that are already stored could
+/// otherwise never end.
 pub(super) fn counts_as_queue(topic: &str, queue_id: u32) -> bool {
-    queue_id > 2 || !is_job_topic(topic)
+    !is_essential_queue(topic, queue_id)
 }
 
 pub(crate) fn in_blocks(bytes: u64) -> u64 {

@@ -6,6 +6,7 @@
 
 pub(crate) mod examine;
 pub(crate) mod footprint;
+pub(crate) mod reserve;
 pub(crate) mod sizes;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -15,7 +16,7 @@ use std::time::Duration;
 
 use self::examine::{Finding, start_without_excess};
 use self::footprint::{Footprint, Need, Room, discard_saved_derived_dirs};
-use crate::change::Write;
+use crate::change::{Urgency, Write};
 use crate::dir::state_file::Sizes;
 use crate::error::unless_disk_full;
 use crate::options::{Budget, WhenFull};
@@ -23,7 +24,7 @@ use crate::sync::IgnorePoison;
 use crate::upkeep::checkpoint::WritableParts;
 use crate::upkeep::{Recording, Upkeep};
 use crate::write::appending::{Appending, NewUnit};
-use crate::{Error, ErrorKind, JOBS_PREFIX, PhysicalOffset, Result};
+use crate::{Error, ErrorKind, PhysicalOffset, Result};
 
 pub(crate) const TOO_FULL_TO_RESIZE: &str =
     "the disk was too full to make the files smaller for the budget; make room, and open the store again";
@@ -83,14 +84,13 @@ impl DiskBudget {
         // only when a group's position advances. Plain appends must therefore leave part of the budget unused, as a
         // reserve for the transactions that advance a group.
         let footprint = || Footprint::of(Sizes { segment_bytes: appending.appender().fill_bytes(), ..sizes });
-        let reserve = match write.on_behalf_of {
+        let reserve = match write.urgency() {
             _ if !refuses || units.is_empty() => 0,
-            // A work queue writes the records that can wait on behalf of its second group.
-            Some(group) if group.starts_with(JOBS_PREFIX) => footprint().kept_for_copies(self.budget.bytes),
-            None if write.moves.is_empty() => {
+            Urgency::Plain => {
                 footprint().kept_from_appends(self.budget.bytes, self.has_work_queue.load(Ordering::Relaxed))
             }
-            _ => 0,
+            Urgency::Routine => footprint().kept_for_copies(self.budget.bytes),
+            Urgency::FreesRoom => 0,
         };
         if needed == Room::default() && reserve == 0 {
             return None;
@@ -196,9 +196,7 @@ impl DiskBudget {
         *self.room.lock().ignore_poison() = Room::default();
         unless_disk_full(self.parts.writer.seal_overfull_segment())?;
         let mut waits_left: u32 = if state.awaited.is_empty() { IN_USE_WAITS } else { 0 };
-        // Unreadable positions must not fail a write that fits. They are reported if a segment has to be dropped.
-        let has_work_queue = self.budget.when_full == WhenFull::Refuse
-            && self.parts.positions.all().is_ok_and(|all| all.keys().any(|it| it.group().starts_with(JOBS_PREFIX)));
+        let has_work_queue = self.budget.when_full == WhenFull::Refuse && self.parts.positions.has_work_queue();
         self.has_work_queue.store(has_work_queue, Ordering::Relaxed);
         loop {
             match examine::examine(&self.parts, self.budget, need, state.inherited_end, has_work_queue)? {

@@ -14,6 +14,7 @@ use crate::catalog::Catalog;
 use crate::catalog::view::Current;
 use crate::dir::Paths;
 use crate::dir::json::MAX_FILE_BYTES;
+use crate::jobs::is_hold_group;
 use crate::sync::IgnorePoison;
 use crate::{Error, PhysicalOffset, QueueOffset, Result};
 
@@ -111,6 +112,12 @@ impl Positions {
     /// Returns a copy of all positions.
     pub(crate) fn all(&self) -> Result<PositionMap> {
         Ok(self.table().file()?.table.clone())
+    }
+
+    /// Returns true if any of the groups belongs to a work queue. Unreadable positions count as none, so that they do
+    /// not fail a write that fits.
+    pub(crate) fn has_work_queue(&self) -> bool {
+        self.table().file().is_ok_and(|file| file.table.keys().any(|subscription| is_hold_group(subscription.group())))
     }
 
     /// Makes all changes so far durable. Callers that wait at the same time share one write.

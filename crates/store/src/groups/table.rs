@@ -9,7 +9,8 @@ use super::links::{ReaderLink, ReaderLinks};
 use super::stored::{Steps, StoredPositions};
 use crate::catalog::Catalog;
 use crate::change::{Bounds, Commit, Move, MoveRule, Write};
-use crate::{Error, JOBS_PREFIX, PhysicalOffset, QueueOffset, Result};
+use crate::jobs::visible_group;
+use crate::{Error, PhysicalOffset, QueueOffset, Result};
 
 /// Whether an update may only advance a consumer group's positions, or may also move them back.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -218,7 +219,7 @@ impl PositionTable {
         self.file()?;
         self.remove(|it| {
             let name = it.group();
-            [Some(name), name.strip_suffix(BROADCAST_SUFFIX), name.strip_prefix(JOBS_PREFIX)].contains(&Some(group))
+            [Some(name), name.strip_suffix(BROADCAST_SUFFIX), Some(visible_group(name))].contains(&Some(group))
         });
         Ok(())
     }

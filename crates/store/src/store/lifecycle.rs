@@ -4,6 +4,7 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use super::local::{Local, ReadOnly};
+use crate::budget::reserve::DiskReserve;
 use crate::budget::{DiskBudget, TOO_FULL_TO_RESIZE, sizes};
 use crate::catalog::view::{Current, View};
 use crate::change::Handle;
@@ -163,7 +164,7 @@ impl Store {
         upkeep.lock()?.finish_opening(&mut recovery)?;
 
         let budget = options.budget.map(|budget| DiskBudget::new(budget, parts.clone()));
-        let local = Arc::new(Local { parts, upkeep, budget });
+        let local = Arc::new(Local { reserve: DiskReserve::new(parts.clone()), parts, upkeep, budget });
         let (root, destination) = (paths.root.clone(), local.clone());
         let handle = Arc::new(Handle { root, is_writable: true, is_following: false, current, syncer, destination });
         Ok(Self { paths, options, handle, positions, broker, recovery, local: Some(local), running: Mutex::default() })

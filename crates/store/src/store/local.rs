@@ -4,15 +4,18 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use crate::budget::DiskBudget;
+use crate::budget::footprint::Need;
+use crate::budget::reserve::DiskReserve;
 use crate::catalog::view::{Current, View};
 use crate::change::{Change, Destination, Durability, Outcome, Write, WriteKind};
 use crate::groups::file::Subscription;
 use crate::groups::table::Direction;
+use crate::jobs::is_hold_group;
 use crate::upkeep::checkpoint::WritableParts;
 use crate::upkeep::{Recording, UpkeepLock};
 use crate::write::Attempt;
 use crate::write::appending::{Appending, NewUnit, Units};
-use crate::{Error, PhysicalOffset, Receipt, Result};
+use crate::{Error, ErrorKind, PhysicalOffset, Receipt, Result};
 
 /// Carries out the changes to a store that this process has opened for writing, on the store's own files.
 #[derive(Debug)]
@@ -20,6 +23,8 @@ pub(crate) struct Local {
     pub(crate) parts: Arc<WritableParts>,
     pub(crate) upkeep: Arc<UpkeepLock>,
     pub(crate) budget: Option<DiskBudget>,
+    /// Stays empty if there is a budget, which has a reserve of its own.
+    pub(crate) reserve: DiskReserve,
 }
 
 impl Destination for Local {
@@ -50,6 +55,9 @@ impl Destination for Local {
             }
             Change::Subscribe { group, topic } => {
                 positions.table().set_unlogged(&Subscription::new(topic, group), [], Direction::Forward);
+                if is_hold_group(group) {
+                    self.reserve.reconsider();
+                }
                 saved()
             }
             Change::RemoveGroup(group) => {
@@ -72,14 +80,22 @@ impl Local {
     ) -> Result<()> {
         let Outcome { receipts, sync_to, .. } = outcome;
         loop {
-            let take_room = |appending: &Appending, units: &[NewUnit<'_>]| {
-                let budget = self.budget.as_ref()?;
-                Some((budget, budget.take_room(write, appending, units)?))
+            let take_room = |appending: &Appending, units: &[NewUnit<'_>]| match &self.budget {
+                Some(budget) => budget.take_room(write, appending, units),
+                None => (self.reserve.is_due(write, appending) && !units.is_empty()).then(Need::default),
             };
-            match self.parts.writer.try_write(write, units, durability, take_room, receipts)? {
-                Attempt::Done => break,
-                Attempt::AwaitsUpkeep => self.upkeep.lock()?.clear_way_for_append()?,
-                Attempt::AwaitsRoom((budget, need)) => budget.make_room(&mut *self.upkeep.lock()?, need)?,
+            let attempt = self.parts.writer.try_write(write, units, durability, take_room, receipts);
+            let prepared = match (attempt, &self.budget) {
+                (Ok(Attempt::Done), _) => break,
+                (Ok(Attempt::AwaitsUpkeep), _) => self.upkeep.lock()?.clear_way_for_append(),
+                (Ok(Attempt::AwaitsRoom(need)), Some(budget)) => budget.make_room(&mut *self.upkeep.lock()?, need),
+                (Ok(Attempt::AwaitsRoom(_)), None) => self.reserve.fill(),
+                (Err(error), _) => Err(error),
+            };
+            if let Err(error) = prepared
+                && !(error.kind() == ErrorKind::DiskFull && self.reserve.spend_on(write)?)
+            {
+                return Err(error);
             }
         }
         // A sync never stops partway through the units of one write. Syncing to the end of the last new message
@@ -98,6 +114,8 @@ impl Local {
         if let Ok(mut appending) = writer.lock() {
             appending.begin_closing();
         }
+        // The last checkpoint may need the space. If the file stays, the next opening removes it.
+        drop(self.reserve.release());
         // Sync the log first, because it must be durable even if the disk is too full for the rest.
         let synced = syncer.sync();
         let closed = self.upkeep.lock().and_then(|mut upkeep| upkeep.close(synced.is_ok()));

@@ -300,7 +300,7 @@ impl Store {
     /// Fails if the store is read-only, `dir` is not empty or is inside the store, or the disk is full or fails. A
     /// failed call leaves no files of its own in `dir`.
     pub fn snapshot(&self, dir: impl AsRef<Path>) -> Result<()> {
-        let Local { parts, upkeep, budget } = &**self.local()?;
+        let Local { parts, upkeep, budget, .. } = &**self.local()?;
         let recover = |copy: &Path| snapshot::recovery_options(&self.options).open(copy)?.close();
         snapshot::take(parts, upkeep, budget.is_some(), dir.as_ref(), recover)
     }

@@ -13,7 +13,8 @@ use crate::compat::{Backlog, Broker};
 use crate::dir::Paths;
 use crate::groups::positions::{Positions, unread};
 use crate::groups::table::Direction;
-use crate::{Error, JOBS_PREFIX, Pending, PhysicalOffset, Pruned, QueueOffset, Result, Retention, is_system_group};
+use crate::jobs::visible_group;
+use crate::{Error, Pending, PhysicalOffset, Pruned, QueueOffset, Result, Retention, is_system_group};
 
 /// Returns what `retention` would drop, without dropping it.
 pub(crate) fn plan(holds: Holds<'_>, retention: &Retention) -> Result<Pruned> {
@@ -148,10 +149,7 @@ impl Holds<'_> {
             if let Some(offset) = first
                 && oldest.as_ref().is_none_or(|(oldest, _)| offset < *oldest)
             {
-                // A work queue holds its jobs with a second group, but users know it by the name of the first.
-                if let Some(group) = backlog.group.strip_prefix(JOBS_PREFIX) {
-                    backlog.group = group.to_owned();
-                }
+                backlog.group = visible_group(&backlog.group).to_owned();
                 oldest = Some((offset, Hold::Group(backlog)));
             }
         }

@@ -10,8 +10,9 @@ use super::appending::NewUnit;
 use crate::ages::Ages;
 use crate::catalog::view::View;
 use crate::change::{Receipts, Write, WriteKind};
+use crate::jobs::is_record_topic;
 use crate::units::{end_of, is_position_record};
-use crate::{CLUSTER_TOPIC, Conflict, Error, ErrorKind, Find, JOBS_PREFIX, Receipt, Result, StoredMessage, Timestamp};
+use crate::{CLUSTER_TOPIC, Conflict, Error, ErrorKind, Find, Receipt, Result, StoredMessage, Timestamp};
 
 /// The first message with a dedup id, which a new message with the same id duplicates.
 enum Original {
@@ -112,11 +113,11 @@ impl Repeats {
                 members.next_if(|member| member.physical_offset() == stored.physical_offset());
             } else {
                 let member = members.next_if(|it| it.has_topic(route.topic()) && it.queue_id() == route.queue_id());
-                let member = member.or_else(|| route.topic().starts_with(JOBS_PREFIX).then(|| newest.clone()));
+                let member = member.or_else(|| is_record_topic(route.topic()).then(|| newest.clone()));
                 *original = Some(Original::Stored(member.ok_or_else(differs)?));
             }
         }
-        members.find(|member| !member.topic().starts_with(JOBS_PREFIX)).map_or(Ok(()), |_| Err(differs()))
+        members.find(|member| !is_record_topic(&member.topic())).map_or(Ok(()), |_| Err(differs()))
     }
 
     /// Returns true if the write is a transaction whose dedup ids have all been stored before, so that none of its

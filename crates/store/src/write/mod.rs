@@ -29,9 +29,10 @@ use crate::groups::advances::record_body;
 use crate::groups::file::PositionMap;
 use crate::groups::positions::Positions;
 use crate::groups::table::PositionTable;
+use crate::jobs::is_job_topic;
 use crate::sync::{IgnorePoison, Waiters, check_not_failed, fail_after_panic};
 use crate::syncer::Syncer;
-use crate::units::{is_job_topic, position_record};
+use crate::units::position_record;
 use crate::{Conflict, Error, ErrorKind, Find, Message, Options, QueueOffset, Result, StoredMessage, Timestamp};
 
 const MAX_NAPS: u32 = 16;

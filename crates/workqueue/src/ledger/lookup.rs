@@ -154,20 +154,14 @@ impl Ledger {
         Ok(age.is_some_and(|age| age.saturating_sub(waited) < store.dedup_window()))
     }
 
-    /// Returns true if a new job with this id would be a repeat: a job with the id is open, or has run or was appended
-    /// within the store's dedup window.
+    /// Returns true if a new job with this id would be a repeat: a job with the id is open, or has run within the
+    /// store's dedup window.
     pub(super) fn is_id_taken(&self, store: &Store, id: &str, now: Timestamp) -> Result<bool> {
         if self.find_open(store, id)?.is_some() {
             return Ok(true);
         }
         let Some(job) = self.find_closed(store, id)? else { return Ok(false) };
-        if time_since_run(store, &job, now)?.is_some_and(|age| age < store.dedup_window()) {
-            return Ok(true);
-        }
-        // The store would drop an append of this id, even if the job was cancelled.
-        let appended = next_intact(&mut with_id(store, &self.lanes.names.topic, id))?;
-        let appended = appended.filter(|message| message.uniq_key().is_some());
-        Ok(appended.map(|message| store.age_of(&message)).transpose()?.is_some_and(|age| age < store.dedup_window()))
+        Ok(time_since_run(store, &job, now)?.is_some_and(|age| age < store.dedup_window()))
     }
 }
 

@@ -55,9 +55,9 @@ fn the_id_of_a_job_that_has_run_or_died_is_free_after_the_dedup_window() {
 }
 
 #[test]
-fn adding_and_appending_agree_on_whether_an_id_is_free() {
-    let cases = [(false, "cancel", true), (true, "cancel", false), (false, "ack", false), (false, "reject", false)];
-    for (is_first_appended, ending, is_free) in cases {
+fn cancelling_frees_an_id_at_once_and_running_after_the_dedup_window() {
+    let cases = [false, true].into_iter().flat_map(|it| ["cancel", "ack", "reject"].map(|ending| (it, ending)));
+    for (is_first_appended, ending) in cases {
         for (is_appended, is_late) in [(false, false), (true, false), (false, true), (true, true)] {
             let rig = Rig::new(Options::new());
             let submit = |is_appended, body| match is_appended {
@@ -74,6 +74,8 @@ fn adding_and_appending_agree_on_whether_an_id_is_free() {
             submit(is_appended, "second");
             // The time of the append decides, however long the message then waits.
             rig.clock.advance(2 * DAY);
+            // The store itself drops a second append of an id within the window.
+            let is_free = ending == "cancel" && !(is_first_appended && is_appended);
             assert_eq!(rig.drain().len(), usize::from(is_free || is_late), "{ending} {is_appended} {is_late}");
         }
     }

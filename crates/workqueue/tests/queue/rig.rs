@@ -1,9 +1,10 @@
 //! A queue on a store with small files, whose syncs take no time and whose clock the test moves.
 
+use std::os::unix::fs::MetadataExt;
 use std::panic::Location;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, RwLock};
+use std::sync::{Arc, OnceLock, RwLock};
 use std::time::Duration;
 use std::{fs, io};
 
@@ -24,6 +25,8 @@ pub const PATIENCE: Duration = Duration::from_secs(60);
 #[derive(Default)]
 pub struct Disk {
     pub is_full: AtomicBool,
+    /// A directory, and the size from which on its files fill the disk.
+    pub capacity: OnceLock<(PathBuf, u64)>,
     /// Every I/O call waits while a test holds this lock for writing.
     pub stall: RwLock<()>,
 }
@@ -32,7 +35,12 @@ impl Observer for Disk {
     fn before(&self, operation: &Operation<'_>, _: &Path) -> io::Result<()> {
         drop(self.stall.read());
         let needs_space = matches!(operation, Operation::CreateDir | Operation::Write(_) | Operation::Allocate);
-        if needs_space && self.is_full.load(SeqCst) { Err(io::ErrorKind::StorageFull.into()) } else { Ok(()) }
+        let is_at_capacity = || self.capacity.get().is_some_and(|(dir, bytes)| used_bytes(dir) >= *bytes);
+        if needs_space && (self.is_full.load(SeqCst) || is_at_capacity()) {
+            Err(io::ErrorKind::StorageFull.into())
+        } else {
+            Ok(())
+        }
     }
 
     fn after(&self, _: &Operation<'_>, _: &Path) {}
@@ -40,6 +48,11 @@ impl Observer for Disk {
     fn sync(&self, _: &Operation<'_>, _: &Path, _: &'static Location<'static>) -> io::Result<()> {
         Ok(())
     }
+}
+
+fn used_bytes(path: &Path) -> u64 {
+    let within = fs::read_dir(path).into_iter().flatten().flatten().map(|entry| used_bytes(&entry.path()));
+    within.sum::<u64>() + path.metadata().map_or(0, |file| file.blocks() * 512)
 }
 
 pub struct Rig {
