@@ -233,6 +233,11 @@ pub(crate) trait Destination: fmt::Debug + Send + Sync + RefUnwindSafe {
     fn ended(&self) -> Option<Error> {
         None
     }
+
+    /// Returns true if this destination accepts changes only for as long as its node leads a cluster.
+    fn is_leading(&self) -> bool {
+        false
+    }
 }
 
 /// The part of an open store that its readers, groups and futures share. It can outlive the `Store`.

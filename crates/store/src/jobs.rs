@@ -7,9 +7,8 @@
 /// This constant is public only for the other crates of this workspace.
 pub const JOBS_PREFIX: &str = "%JOBS%";
 
-/// The number of queues, from queue 0 on, that a work queue cannot do without in each of its topics. It falls back on
-/// these if it may not create others.
-const ESSENTIAL_QUEUES: u32 = 3;
+/// The ids of the queues that a work queue cannot do without. It falls back on these if it may not create others.
+const ESSENTIAL_QUEUES: [u32; 6] = [0, 1, 2, 212, 213, 214];
 
 /// Returns true if this topic holds a work queue's records.
 pub(crate) fn is_record_topic(topic: &str) -> bool {
@@ -23,7 +22,7 @@ pub(crate) fn is_job_topic(topic: &str) -> bool {
 
 /// Returns true if a work queue needs this queue to end the jobs that are already stored.
 pub(crate) fn is_essential_queue(topic: &str, queue_id: u32) -> bool {
-    queue_id < ESSENTIAL_QUEUES && is_job_topic(topic)
+    ESSENTIAL_QUEUES.contains(&queue_id) && is_job_topic(topic)
 }
 
 pub(crate) fn is_hold_group(group: &str) -> bool {

@@ -31,6 +31,8 @@ pub struct Error(Cause);
 enum Cause {
     Own(ErrorKind, String),
     Store(mqsilo::Error),
+    /// Another instance of the queue is active. Only the methods of a lease return this to users.
+    Standby,
     /// A thread could not be started.
     Spawn(Arc<io::Error>),
 }
@@ -46,6 +48,20 @@ impl Error {
 
     pub(crate) fn lease_ended() -> Self {
         Self::new(ErrorKind::LeaseEnded, "the lease ran out or was ended, so the job may run again")
+    }
+
+    pub(crate) fn standby() -> Self {
+        Self(Cause::Standby)
+    }
+
+    pub(crate) fn is_standby(&self) -> bool {
+        matches!(self.0, Cause::Standby)
+    }
+
+    /// Returns true if a cluster has not answered, which it may do when the write is tried again.
+    pub(crate) fn is_outage(&self) -> bool {
+        use mqsilo::ErrorKind::{OutcomeUnknown, Unavailable};
+        self.store_error().is_some_and(|error| matches!(error.kind(), Unavailable | OutcomeUnknown))
     }
 
     /// Returns true if the store refused one of the queue's own writes for lack of room. A budget that is too small for
@@ -65,6 +81,7 @@ impl Error {
             Cause::Own(kind, _) => *kind,
             Cause::Store(error) if error.kind() == mqsilo::ErrorKind::InvalidInput => ErrorKind::InvalidInput,
             Cause::Store(error) => ErrorKind::Store(error.kind()),
+            Cause::Standby => ErrorKind::LeaseEnded,
             Cause::Spawn(_) => ErrorKind::Store(mqsilo::ErrorKind::Io),
         }
     }
@@ -72,7 +89,7 @@ impl Error {
     /// Returns the underlying store error, or `None` if the failure did not come from the store.
     pub fn store_error(&self) -> Option<&mqsilo::Error> {
         match &self.0 {
-            Cause::Own(..) | Cause::Spawn(_) => None,
+            Cause::Own(..) | Cause::Standby | Cause::Spawn(_) => None,
             Cause::Store(error) => Some(error),
         }
     }
@@ -89,6 +106,7 @@ impl fmt::Display for Error {
         match &self.0 {
             Cause::Own(_, message) => f.write_str(message),
             Cause::Store(error) => error.fmt(f),
+            Cause::Standby => f.write_str("another instance of the work queue has taken over, and runs the job again"),
             Cause::Spawn(error) => write!(f, "cannot start a thread: {error}"),
         }
     }
@@ -97,7 +115,7 @@ impl fmt::Display for Error {
 impl std::error::Error for Error {
     fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
         match &self.0 {
-            Cause::Own(..) => None,
+            Cause::Own(..) | Cause::Standby => None,
             Cause::Store(error) => Some(error),
             Cause::Spawn(error) => Some(&**error),
         }

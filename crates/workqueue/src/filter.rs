@@ -1,8 +1,11 @@
 //! Selects jobs.
 
-use mqsilo::Timestamp;
+use mqsilo::{StoredMessage, Timestamp};
 
 use crate::{Error, Job, JobState, Priority, Result};
+
+/// The prefix of the properties that hold a filter's conditions in a request.
+const CONDITION_PREFIX: &str = "MQSILO_IF_";
 
 /// Selects among a queue's open jobs and dead letters. A job must meet every condition that is set, so a new filter
 /// selects them all.
@@ -76,6 +79,41 @@ impl Filter {
             Some((name, _)) => Err(Error::invalid(format!("the {name} by which to select jobs is empty"))),
             None => Ok(()),
         }
+    }
+
+    pub(crate) fn to_properties(&self) -> Vec<(String, String)> {
+        let states = Vec::from_iter(self.states.iter().map(|state| state.name())).join(" ");
+        let conditions = [
+            ("STATE", Some(states).filter(|states| !states.is_empty())),
+            ("ID", self.id.clone()),
+            ("KEY", self.key.clone()),
+            ("TAG", self.tag.clone()),
+            ("ERROR", self.error.clone()),
+            ("PRIORITY", self.priority.map(|priority| priority.name().to_owned())),
+            ("DUE_BEFORE", self.due_before.map(|time| time.as_millis().to_string())),
+        ];
+        conditions.into_iter().filter_map(|(name, value)| Some((format!("{CONDITION_PREFIX}{name}"), value?))).collect()
+    }
+
+    /// Returns `None` if a condition is unknown, because leaving it out would select too many jobs.
+    pub(crate) fn from_properties(request: &StoredMessage) -> Option<Self> {
+        let mut filter = Self::new();
+        for (name, value) in request.properties() {
+            filter = match name.strip_prefix(CONDITION_PREFIX) {
+                None => filter,
+                Some("STATE") => {
+                    Self { states: value.split(' ').map(JobState::named).collect::<Option<_>>()?, ..filter }
+                }
+                Some("ID") => filter.id(value),
+                Some("KEY") => filter.key(value),
+                Some("TAG") => filter.tag(value),
+                Some("ERROR") => filter.error_contains(value),
+                Some("PRIORITY") => filter.priority(Priority::ALL.into_iter().find(|it| it.name() == value)?),
+                Some("DUE_BEFORE") => filter.due_before(Timestamp::from_millis(value.parse().ok()?)),
+                Some(_) => return None,
+            };
+        }
+        Some(filter)
     }
 
     /// Returns true if `job` meets every condition.

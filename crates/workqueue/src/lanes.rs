@@ -7,7 +7,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use mqsilo::{ErrorKind, Group, JOBS_PREFIX, PhysicalOffset, Reader, Receipt, Store, StoredMessage};
+use mqsilo::{ErrorKind, Group, JOBS_PREFIX, PhysicalOffset, QueueStats, Reader, Receipt, Store, StoredMessage};
 
 use crate::job::{DEAD_PREFIX, Job};
 use crate::stamp::{JobState, Priority};
@@ -21,6 +21,11 @@ pub(crate) const REMOVALS: LaneId = LaneId::Jobs(2);
 const UNUSED: LaneId = LaneId::Jobs(3);
 /// The lanes of the ready jobs that are not in memory, for each of [`Priority::ALL`].
 pub(crate) const READY: [LaneId; Priority::ALL.len()] = [LaneId::Jobs(210), LaneId::Jobs(1), LaneId::Jobs(211)];
+/// The lane in which instances on standby store new jobs and other [requests](crate::request).
+pub(crate) const REQUESTS: LaneId = LaneId::Jobs(212);
+pub(crate) const REPLIES: LaneId = LaneId::Jobs(213);
+/// The lane whose last note says which instance of the queue is active.
+pub(crate) const TERMS: LaneId = LaneId::Jobs(214);
 
 /// The longest group name. The jobs topic is a prefix plus the group's name, and must fit in 127 bytes.
 const MAX_GROUP_BYTES: usize = 127 - JOBS_PREFIX.len();
@@ -33,6 +38,13 @@ pub(crate) enum LaneId {
     Jobs(u32),
     /// Queue 0 of `%DLQ%<group>`.
     Dead,
+}
+
+impl LaneId {
+    /// Returns true if the lane's messages are jobs that wait there until they are taken out.
+    pub(crate) fn has_jobs(self) -> bool {
+        !matches!(self, JOURNAL | REMOVALS | REQUESTS | REPLIES | TERMS)
+    }
 }
 
 /// Where a message is stored.
@@ -81,6 +93,17 @@ impl Names {
             LaneId::Jobs(id) => (&self.jobs, id),
             LaneId::Dead => (&self.dead, 0),
         }
+    }
+
+    fn lane_of(&self, queue: &QueueStats) -> Option<LaneId> {
+        let ids = [LaneId::Topic(queue.queue_id), LaneId::Jobs(queue.queue_id), LaneId::Dead];
+        ids.into_iter().find(|&id| self.queue_of(id) == (&*queue.topic, queue.queue_id))
+    }
+
+    /// Returns the offset after a lane's last message in the store.
+    pub(crate) fn end_of(&self, store: &Store, lane: LaneId) -> u64 {
+        let (topic, queue_id) = self.queue_of(lane);
+        store.queue_end(topic, queue_id).get()
     }
 
     /// Returns the place of a message of one of these topics.
@@ -155,12 +178,9 @@ pub(crate) struct Lanes {
 
 impl Lanes {
     pub(crate) fn open(store: &Store, group: Group, names: Names) -> Result<Self> {
-        let (hold_group, mut lanes) = (store.group(&names.jobs)?, BTreeMap::new());
+        let (hold_group, mut lanes) = (store.group(&names.jobs)?, BTreeMap::<_, Lane>::new());
         for queue in store.queues()? {
-            let ids = [LaneId::Topic(queue.queue_id), LaneId::Jobs(queue.queue_id), LaneId::Dead];
-            let Some(id) = ids.into_iter().find(|&id| names.queue_of(id) == (&*queue.topic, queue.queue_id)) else {
-                continue;
-            };
+            let Some(id) = names.lane_of(&queue) else { continue };
             let position =
                 |group: &Group| group.position(&queue.topic, queue.queue_id).unwrap_or(queue.min_offset).get();
             let (committed, held, end) = (position(&group), position(&hold_group), queue.max_offset.get());
@@ -168,7 +188,14 @@ impl Lanes {
                 tracing::warn!(topic = queue.topic, queue.queue_id, "retention has deleted jobs or their records");
             }
             let next = if id == UNUSED { end } else { committed.max(queue.min_offset.get()) };
-            lanes.insert(id, Lane { committed, recorded: committed, held, next, end, ..Lane::default() });
+            lanes.insert(id, Lane { committed, recorded: committed, held, next, ..Lane::default() });
+        }
+        // Another process may be moving jobs. With the ends read after all positions, a job that has left a lane is
+        // found in its next one.
+        for queue in store.queues()? {
+            if let Some(id) = names.lane_of(&queue) {
+                lanes.entry(id).or_default().end = queue.max_offset.get();
+            }
         }
         let (topic_reader, removal_notes) = (group.read_topic(&names.topic), BTreeMap::new());
         Ok(Self {
@@ -216,7 +243,33 @@ impl Lanes {
     /// Returns true if the message at `place` is a job that has not been taken out of its lane.
     pub(crate) fn contains(&self, place: Place) -> bool {
         let is_left = |lane: &Lane| place.offset >= lane.next && !lane.removed.contains(&place.offset);
-        ![JOURNAL, REMOVALS].contains(&place.lane) && self.get(place.lane).is_none_or(is_left)
+        place.lane.has_jobs() && self.get(place.lane).is_none_or(is_left)
+    }
+
+    /// Returns true if the message at `place` is part of the state that these lanes describe. A request is not, and
+    /// neither is a record that another process has written since they were opened.
+    pub(crate) fn knows(&self, place: Place) -> bool {
+        match place.lane {
+            LaneId::Topic(_) => true,
+            id => id != REQUESTS && self.get(id).is_some_and(|lane| place.offset < lane.end),
+        }
+    }
+
+    /// Returns true if no record has been written, and the group has not moved, since the lanes were opened.
+    pub(crate) fn are_current(&self) -> Result<bool> {
+        let has_stayed = |(id, lane): (LaneId, &Lane)| {
+            let (topic, queue_id) = self.names.queue_of(id);
+            self.group.position(topic, queue_id).is_none_or(|position| position.get() == lane.committed)
+        };
+        let own = self.lanes.range(LaneId::Jobs(0)..).map(|(_, lane)| lane.end.saturating_sub(lane.committed));
+        let lag = self.group.lag(&self.names.jobs)? + self.group.lag(&self.names.dead)?;
+        Ok(lag == own.sum::<u64>() && self.iter().all(has_stayed))
+    }
+
+    /// Drops the messages that were read ahead. They are read again when they are needed.
+    pub(crate) fn rewind(&mut self) {
+        self.lanes.values_mut().for_each(|lane| (lane.reader, lane.first) = (None, None));
+        (self.topic_reader, self.topic_first) = (self.group.read_topic(&self.names.topic), None);
     }
 
     /// Returns a reader of a lane from the offset `from` on. Reading takes nothing out of the lane.
@@ -350,7 +403,12 @@ impl Lanes {
 }
 
 pub(crate) fn warn_of_gap((topic, queue_id): (&str, u32), offsets: Range<u64>) {
-    tracing::warn!(topic, queue_id, ?offsets, "a work queue's records are missing, so a job may be lost or run again");
+    tracing::warn!(
+        topic,
+        queue_id,
+        ?offsets,
+        "a work queue's records are missing, so a job may be lost, run again, or run although it was cancelled"
+    );
 }
 
 /// Returns the next readable message from `reader`. Damaged and expired messages are logged and skipped, because they

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use event_listener::EventListener;
 use mqsilo::{Receipt, Transaction};
 
+use crate::joined::Joined;
 use crate::shared::{Shared, wait};
 use crate::state::{Ending, Ticket};
 use crate::{Committed, ErrorKind, Job, NewJob, Result};
@@ -27,7 +28,7 @@ const MAX_WAIT_FOR_ROOM: Duration = Duration::from_secs(5);
 /// jobs that have ended, so that the store can drop them. A crash in that time can run an ended job again.
 ///
 /// Every method fails with [`LeaseEnded`](ErrorKind::LeaseEnded) once the lease has expired or been ended, or the job
-/// has been discarded. A method also fails if the store cannot be written for another reason than lack of room, and the
+/// has been discarded, or another node of a cluster has taken over. A method also fails if the store cannot be written for another reason than lack of room, and the
 /// lease is then unchanged.
 #[derive(Debug)]
 #[must_use = "dropping a lease counts as a failed attempt"]
@@ -84,10 +85,10 @@ impl Lease {
         let (shared, ticket) = (self.shared.clone(), self.ticket);
         // If the acknowledgement fails, the lease is left to expire, since dropping it must not overtake this call.
         self.has_ended.store(true, Ordering::Relaxed);
-        let ended = shared.start(move |shared| Ok((end(shared, ticket, Ending::Done)?, shared.store.sync_async())));
+        let ended = shared.start(move |shared| Ok((end(shared, ticket, Ending::Done), shared.store.sync_async())));
         async move {
-            let (is_recorded, synced) = ended.await?;
-            if is_recorded {
+            let (ended, synced) = ended.await?;
+            if ended.wait_async().await?.1? {
                 return Ok(synced.await?);
             }
             let deadline = Instant::now() + MAX_WAIT_FOR_ROOM;
@@ -113,10 +114,26 @@ impl Lease {
     /// Like [`ack_with`](Self::ack_with), and also [adds](crate::WorkQueue::add_with) `jobs` to this queue in the same
     /// transaction.
     pub fn ack_and_add(&self, results: Transaction<'_>, jobs: &[NewJob<'_>]) -> Result<Committed> {
-        let committed = self.shared.run(|state, now| state.acknowledge_with(self.ticket, results, jobs, now))?;
+        let committed = if jobs.is_empty() && self.shared.store.is_shared() {
+            Committed { receipts: self.ack_in_batch(results)?, jobs: Vec::new() }
+        } else {
+            self.shared.run(|state, now| state.acknowledge_with(self.ticket, results, jobs, now))?
+        };
         self.has_ended.store(true, Ordering::Relaxed);
         self.shared.end_of(self.ticket.number).notify(usize::MAX);
         Ok(committed)
+    }
+
+    /// Acknowledges the job with `results` in a round trip to the cluster that other workers share.
+    fn ack_in_batch(&self, results: Transaction<'_>) -> Result<Vec<Receipt>> {
+        let joined = self.shared.join(|state, now| state.submit_acknowledgement(self.ticket, results, now));
+        let (receipts, recorded) = joined.wait()?;
+        let receipts = receipts.wait()?;
+        // A transaction that is a repeat stores no acknowledgement, so the batch has to.
+        if !receipts.is_empty() && receipts.iter().all(Receipt::is_duplicate) {
+            recorded?;
+        }
+        Ok(receipts)
     }
 
     /// Marks the attempt as failed, and schedules a retry after a [backoff](crate::Options::backoff). The first 1,000
@@ -151,17 +168,16 @@ impl Lease {
         self.shared.run(|state, now| state.extend(self.ticket, time, now))
     }
 
+    /// Ends the lease. Returns false if the store had no room to record that.
     fn end(&self, ending: Ending<'_>) -> Result<bool> {
-        end(&self.shared, self.ticket, ending).inspect(|_| self.has_ended.store(true, Ordering::Relaxed))
+        end(&self.shared, self.ticket, ending).wait()?.1.inspect(|_| self.has_ended.store(true, Ordering::Relaxed))
     }
 }
 
-/// Ends a lease. Returns false if the store had no room to record that.
-fn end(shared: &Shared, ticket: Ticket, ending: Ending<'_>) -> Result<bool> {
-    let is_recorded =
-        shared.run(|state, now| state.end(ticket, ending, now).map(|()| state.ledger.shortage().is_none()))?;
+fn end(shared: &Shared, ticket: Ticket, ending: Ending<'_>) -> Joined<()> {
+    let ended = shared.join(|state, now| state.end(ticket, ending, now));
     shared.end_of(ticket.number).notify(usize::MAX);
-    Ok(is_recorded)
+    ended
 }
 
 /// Saves the groups' positions, if they have passed a job whose end found no room or that end is recorded by now.
@@ -198,7 +214,7 @@ impl Drop for Lease {
             return;
         }
         if !self.is_delivered {
-            return drop(self.shared.start(move |shared| end(shared, ticket, Ending::HandedBack)));
+            return drop(self.shared.start(move |shared| Ok(end(shared, ticket, Ending::HandedBack))));
         }
         let ending = if std::thread::panicking() {
             Ending::Failed("the worker panicked", None)

@@ -4,6 +4,7 @@
 //! memory, and [`Ledger::flush`] then records it. If the store has no room for the record, the change stays in memory,
 //! so jobs can still run and end. The ledger knows nothing about workers, and also serves a queue that is not open.
 
+mod acknowledging;
 mod adding;
 mod controls;
 mod copying;
@@ -11,6 +12,7 @@ mod listing;
 mod loading;
 mod lookup;
 mod releasing;
+mod serving;
 mod turning;
 mod writing;
 
@@ -22,12 +24,13 @@ use mqsilo::{PhysicalOffset, Store, StoredMessage, Timestamp};
 
 pub(crate) use self::controls::{Action, act_on_all};
 pub(crate) use self::listing::without_repeats;
+pub(crate) use self::serving::Served;
 use crate::active::{Active, Entry};
 use crate::job::Job;
 use crate::lanes::{LaneId, Lanes, Place, intact_at};
 use crate::record::properties_fit;
 use crate::recurring::Progress;
-use crate::stamp::{JobState, Stamp};
+use crate::stamp::JobState;
 use crate::{Error, Result};
 
 /// The most jobs that one transaction, or one step under the queue's lock, deals with.
@@ -53,7 +56,14 @@ pub(crate) struct Ledger {
     /// True if a write has failed in a way that may have left the memory different from the store. The ledger must then
     /// be loaded again.
     pub(crate) is_stale: bool,
-    /// The highest [turn](Stamp::turn) so far.
+    /// If several instances can write the store and this one is active, the offset at which [`TERMS`] must end for its
+    /// writes to be stored.
+    ///
+    /// [`TERMS`]: crate::lanes::TERMS
+    pub(crate) term: Option<u64>,
+    /// How many of the records that loading needed were damaged or missing.
+    pub(crate) lost_records: u64,
+    /// The highest [turn](crate::stamp::Stamp::turn) so far.
     last_turn: u64,
     /// The time range in which no job is due to leave its lane of the timing wheel.
     wheel_idle: Range<Timestamp>,
@@ -169,7 +179,7 @@ impl Ledger {
     pub(crate) fn give_up(&mut self, number: u64, now: Timestamp) {
         self.change(number, |entry| {
             tracing::warn!(id = entry.id, "a job is discarded, because its message is damaged or has been deleted");
-            entry.stamp = Stamp { state: JobState::Discarded, since: now, ..entry.stamp };
+            entry.stamp = entry.stamp.discarded(now);
             entry.error = Some("the job's message was damaged or deleted".to_owned());
         });
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use mqsilo::{Message, Receipt, Timestamp};
 
-use crate::Priority;
+use crate::stamp::{Priority, STAMP};
 
 /// A job to [add](crate::WorkQueue::add): a message for the queue's topic, a due time and a priority.
 #[derive(Clone, Debug)]
@@ -48,6 +48,15 @@ impl<'a> NewJob<'a> {
     /// Sets the job's priority.
     pub fn priority(self, priority: Priority) -> Self {
         Self { priority, ..self }
+    }
+
+    /// Returns the job's first record, for one of the work queue's own queues.
+    pub(crate) fn stamped<'m>(&self, (topic, queue_id): (&'m str, u32), stamp: &'m str) -> Message<'m>
+    where
+        'a: 'm,
+    {
+        // The queue checks the id itself. The store would skip the whole transaction for a repeated one.
+        self.message.clone().allow_repeat().to_topic(topic).queue(queue_id).property(STAMP, stamp)
     }
 }
 

@@ -29,6 +29,7 @@ pub struct Options {
     pub(crate) max_in_flight: usize,
     pub(crate) ordered_by_key: bool,
     pub(crate) keep_dead_for: Option<Duration>,
+    pub(crate) takeover_after: Duration,
     pub(crate) max_in_memory: usize,
     /// The queue's clock. Opening the queue sets it to the store's clock, unless a test has supplied a manual one.
     pub(crate) clock: Clock,
@@ -63,6 +64,7 @@ impl Options {
             max_in_flight: 1024,
             ordered_by_key: false,
             keep_dead_for: None,
+            takeover_after: Duration::from_secs(3),
             max_in_memory: MAX_IN_MEMORY,
             clock: Clock::default(),
             is_manual: false,
@@ -117,6 +119,13 @@ impl Options {
         self
     }
 
+    /// In a cluster, sets for how long the active instance may be silent before another takes over. It should be several
+    /// times as long as a write can take, and the same on all nodes. The default is three seconds, and the minimum one.
+    pub fn takeover_after(mut self, time: Duration) -> Self {
+        self.takeover_after = time;
+        self
+    }
+
     /// Makes the queue use `clock`, for tests. The queue then starts no thread, and does its upkeep only in
     /// `WorkQueue::tick`.
     #[doc(hidden)]
@@ -140,6 +149,9 @@ impl Options {
         ];
         if let Some((name, _)) = zero.iter().find(|(_, is_zero)| *is_zero) {
             return Err(Error::invalid(format!("{name} must be more than 0")));
+        }
+        if self.takeover_after < Duration::from_secs(1) {
+            return Err(Error::invalid("takeover_after must be at least one second"));
         }
         if self.first_backoff > self.longest_backoff {
             return Err(Error::invalid("the first backoff is longer than the longest"));

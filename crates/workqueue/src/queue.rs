@@ -8,13 +8,16 @@ use std::time::{Duration, Instant};
 use event_listener::EventListener;
 use mqsilo::{Message, Store, Timestamp, Transaction};
 
-use crate::ledger::{Action, act_on_all, without_repeats};
+use crate::ledger::{Action, without_repeats};
 use crate::offload::yield_now;
-use crate::shared::{Shared, wait};
+use crate::options::Now;
+use crate::request::Request;
+use crate::shared::{Shared, TICK, wait};
 use crate::state::{State, Step};
 use crate::stopped::flatten;
 use crate::{
     Added, Committed, Counts, Error, ErrorKind, Filter, Job, JobState, Lease, NewJob, Options, Recurring, Result,
+    serving, standby,
 };
 
 /// `take_async` yields to the executor's other tasks once in this many calls, even if a job is ready.
@@ -28,6 +31,9 @@ const TAKES_PER_YIELD: u32 = 64;
 ///
 /// The queue's topics can be [deleted](Store::delete_topic) while it is open. That discards the jobs that are stored in
 /// the deleted topic, except those that are leased, and the queue carries on.
+///
+/// In a cluster, every node can open the queue. One instance at a time is [active](Self::is_active) and hands out jobs,
+/// and the workers of the others wait until theirs takes over. All other methods work on every instance.
 #[derive(Clone, Debug)]
 pub struct WorkQueue(Arc<Handle>);
 
@@ -37,7 +43,7 @@ struct Handle {
     topic: String,
     group: String,
     async_takes: AtomicU32,
-    upkeep: Option<JoinHandle<()>>,
+    threads: Vec<JoinHandle<()>>,
 }
 
 impl Options {
@@ -53,13 +59,26 @@ impl Options {
             options.clock = store.clock().clone();
         }
         let shared = Arc::new(Shared::open(store, topic, group, &options)?);
-        let start = || {
-            let shared = shared.clone();
-            thread::Builder::new().name("mqsilo-jobs".into()).spawn(move || shared.run_upkeep())
-        };
-        let upkeep = (!options.is_manual).then(start).transpose().map_err(Error::cannot_spawn)?;
         let (topic, group) = (topic.to_owned(), group.to_owned());
-        Ok(WorkQueue(Arc::new(Handle { shared, topic, group, async_takes: AtomicU32::new(1), upkeep })))
+        let mut handle = Handle { shared, topic, group, async_takes: AtomicU32::new(1), threads: Vec::new() };
+        if !options.is_manual {
+            handle.spawn("mqsilo-jobs", Shared::run_upkeep)?;
+        }
+        if store.is_shared() {
+            handle.spawn("mqsilo-requests", serving::keep_serving)?;
+        } else if let Err(cause) = serving::serve(&handle.shared) {
+            tracing::warn!(%cause, "a work queue could not serve the requests that are left from its cluster");
+        }
+        Ok(WorkQueue(Arc::new(handle)))
+    }
+}
+
+impl Handle {
+    fn spawn(&mut self, name: &str, run: fn(&Shared)) -> Result<()> {
+        let shared = self.shared.clone();
+        let thread = thread::Builder::new().name(name.into()).spawn(move || run(&shared));
+        self.threads.push(thread.map_err(Error::cannot_spawn)?);
+        Ok(())
     }
 }
 
@@ -81,6 +100,11 @@ impl WorkQueue {
     /// Returns the name of the queue's group.
     pub fn group(&self) -> &str {
         &self.0.group
+    }
+
+    /// Returns true if this instance hands out the jobs, as far as it knows. That is always so outside a cluster.
+    pub fn is_active(&self) -> bool {
+        !self.0.shared.inspect(|state| state.is_standby())
     }
 
     /// Stops leasing jobs, and waits until every current lease has been ended or has expired. From now on, dropping a
@@ -156,32 +180,44 @@ impl WorkQueue {
     /// # Errors
     /// Fails in the same cases as [`add`](Self::add) and [`Transaction::commit`].
     pub fn add_with(&self, transaction: Transaction<'_>, jobs: &[NewJob<'_>]) -> Result<Committed> {
-        let store = &self.0.shared.store;
-        self.0.shared.run(|state, now| {
-            state.ledger.turn_wheel(store, now.wall)?;
-            state.ledger.add(store, transaction, jobs, now.wall)
-        })
+        let (shared, mut committed) = (&self.0.shared, None);
+        let outcome = shared.run(|state, now| {
+            state.ledger.turn_wheel(&shared.store, now.wall)?;
+            state.ledger.add(&shared.store, &transaction, jobs, now.wall).map(|it| committed = Some(it))
+        });
+        // Once the transaction is stored, a failure to record other changes is no concern of this caller.
+        match (committed, outcome) {
+            (Some(committed), _) => Ok(committed),
+            (None, Err(error)) if !error.is_standby() => Err(error),
+            (None, _) => standby::add(shared, transaction, jobs),
+        }
     }
 
     /// Adds an occurrence of `job` whenever one is due, for as long as the queue is open. It replaces any recurring job
     /// with the same name.
     ///
     /// Call this each time that the queue is opened. The store keeps only the time of the last occurrence, together
-    /// with that occurrence, so none is added twice.
+    /// with that occurrence, so none is added twice. In a cluster, call it on every instance.
     ///
     /// # Errors
     /// Fails if the job has no future occurrence, or its message is one that [`add`](Self::add) refuses.
     pub fn recur(&self, job: Recurring) -> Result<()> {
-        self.0.shared.run(|state, now| state.recur(job, now))
+        self.0.shared.inspect(|state| state.recur(job))?;
+        let added = self.0.shared.run(|state, now| {
+            state.add_occurrences(now);
+            Ok(())
+        });
+        added.or_else(|error| if error.is_standby() { Ok(()) } else { Err(error) })
     }
 
     /// Stops a recurring job, and forgets its last occurrence. Occurrences that have been added still run. Returns
-    /// false if there is no such job.
+    /// false if there is no such job. In a cluster, call it on every instance that has defined the job.
     ///
     /// # Errors
     /// Fails if the store cannot be written.
     pub fn stop_recurring(&self, name: &str) -> Result<bool> {
-        self.0.shared.run(|state, now| state.stop_recurring(name, now))
+        let stopped = serving::submit(&self.0.shared, &Request::StopRecurring(name.to_owned()))?;
+        Ok(self.0.shared.inspect(|state| state.undefine(name)) || stopped > 0)
     }
 }
 
@@ -190,7 +226,8 @@ impl WorkQueue {
     /// Waits for a job and leases it. Returns `None` once the queue has been [shut down](Self::shutdown).
     ///
     /// # Errors
-    /// Fails if the store is closed, or cannot be read or written. A full disk or budget is no error.
+    /// Fails if the store is closed, or cannot be read or written. A full disk or budget is no error, and neither is a
+    /// cluster without a majority.
     pub fn take(&self) -> Result<Option<Lease>> {
         unless_shut_down(self.take_timeout(Duration::MAX))
     }
@@ -203,10 +240,10 @@ impl WorkQueue {
     pub fn take_timeout(&self, timeout: Duration) -> Result<Option<Lease>> {
         let (shared, mut deadline, mut listener) = (&self.0.shared, None, None);
         loop {
-            match shared.take(listener.is_some())? {
-                Step::Leased(job, ticket) => return Ok(Some(Lease::new(shared.clone(), job, ticket))),
-                Step::Unfinished => thread::yield_now(),
-                Step::Idle => {
+            match unless_interrupted(shared.take(listener.is_some()).wait())? {
+                Some(Step::Leased(job, ticket)) => return Ok(Some(Lease::new(shared.clone(), job, ticket))),
+                Some(Step::Unfinished) => thread::yield_now(),
+                Some(Step::Idle) | None => {
                     let deadline = *deadline.get_or_insert_with(|| Instant::now().checked_add(timeout));
                     match listener.take() {
                         Some(listener) => _ = wait(listener, deadline),
@@ -236,15 +273,15 @@ impl WorkQueue {
             let will_wait = listener.is_some();
             // The lease is created together with its record, so that it is handed back if this future is dropped.
             let step = self.0.shared.start(move |shared| {
-                Ok(match shared.take(will_wait)? {
+                Ok(shared.take(will_wait).map(|step| match step {
                     Step::Leased(job, ticket) => Ok(Lease::undelivered(shared.clone(), job, ticket)),
                     step => Err(step),
-                })
+                }))
             });
-            match step.await {
-                Ok(Ok(lease)) => return Ok(Some(lease.delivered())),
-                Ok(Err(Step::Unfinished)) => yield_now().await,
-                Ok(Err(_)) => match listener.take() {
+            match unless_interrupted(step.await?.wait_async().await) {
+                Ok(Some(Ok(lease))) => return Ok(Some(lease.delivered())),
+                Ok(Some(Err(Step::Unfinished))) => yield_now().await,
+                Ok(_) => match listener.take() {
                     Some(listener) => listener.await,
                     None => listener = Some(self.0.shared.work.0.listen()),
                 },
@@ -261,7 +298,8 @@ impl WorkQueue {
     /// # Errors
     /// Fails if the store cannot be read.
     pub fn counts(&self) -> Result<Counts> {
-        self.0.shared.run(|state, now| state.ledger.counts(&self.0.shared.store, now.wall))
+        let store = &self.0.shared.store;
+        self.0.shared.look(Duration::ZERO, |state, now| state.ledger.counts(store, now.wall))
     }
 
     /// Returns the job with this [id](Job::id), with its state, attempts and last error. If several jobs have had the
@@ -274,7 +312,9 @@ impl WorkQueue {
     /// Fails if the store cannot be read.
     pub fn job(&self, id: &str) -> Result<Option<Job>> {
         let store = &self.0.shared.store;
-        self.0.shared.run(|state, now| Ok(state.ledger.find(store, id)?.map(|job| job.seen_at(now.wall))))
+        self.0
+            .shared
+            .look(Duration::ZERO, |state, now| Ok(state.ledger.find(store, id)?.map(|job| job.seen_at(now.wall))))
     }
 
     /// Waits until the job with this id has been acknowledged, cancelled or discarded, or is dead. Returns the job like
@@ -323,8 +363,9 @@ impl WorkQueue {
     }
 
     fn select(&self, filter: &Filter) -> impl Iterator<Item = Result<Job>> + use<> {
-        let store = self.0.shared.store.clone();
-        flatten(self.0.shared.run(|state, now| state.ledger.select(store, filter.clone(), now.wall)))
+        let store = &self.0.shared.store;
+        let select = |state: &mut State, now: Now| state.ledger.select(store.clone(), filter.clone(), now.wall);
+        flatten(self.0.shared.look(Duration::ZERO, select))
     }
 
     /// Iterates over the dead letters that can still be [redriven](Self::redrive).
@@ -387,47 +428,45 @@ impl WorkQueue {
     }
 
     fn act(&self, action: Action, filter: &Filter) -> Result<u64> {
-        let shared = &self.0.shared;
-        let act = |jobs| shared.run(|state, now| state.ledger.act(&shared.store, action, jobs, filter, now.wall));
-        let count = act_on_all(self.select(filter), act);
-        shared.announce_ends();
-        if count.as_ref().is_ok_and(|&count| count > 0) {
-            record_all(shared)?;
-        }
-        count
+        filter.check()?;
+        serving::submit(&self.0.shared, &Request::Act(action, filter.clone()))
     }
 }
 
 impl Drop for Handle {
     fn drop(&mut self) {
         self.shared.end_upkeep();
-        drop(self.upkeep.take().map(JoinHandle::join));
+        self.threads.drain(..).for_each(|thread| drop(thread.join()));
         if let Err(cause) = self.shared.run(State::record_all)
             && cause.is_lack_of_room()
         {
             tracing::warn!(%cause, "a work queue is closed with unrecorded changes, so ended jobs may run again");
         }
         // Move the groups one last time. If that fails, the next opening merely replays more of the journal.
-        drop(self.shared.run(|state, _| state.ledger.release(&self.shared.store)));
+        let released = self.shared.run(|state, _| state.ledger.release(&self.shared.store));
+        drop(released.and_then(|()| self.shared.run(|state, _| state.vacate())));
     }
-}
-
-/// Makes all changes so far survive the end of the process.
-fn record_all(shared: &Shared) -> Result<()> {
-    shared.run(|state, now| state.record_all(now).map(|()| state.ledger.position_saver()))?()
 }
 
 /// Returns false if a restart would undo changes to jobs.
 fn finish_shutdown(shared: &Shared) -> bool {
-    record_all(shared)
-        .inspect_err(|cause| tracing::warn!(%cause, "the shutdown could not record all changes to jobs"))
-        .is_ok()
+    match shared.record_all() {
+        Err(cause) if !cause.is_standby() => {
+            tracing::warn!(%cause, "the shutdown could not record all changes to jobs");
+            false
+        }
+        _ => {
+            // If this fails, another instance takes over a few seconds later.
+            drop(shared.run(|state, _| state.vacate()));
+            true
+        }
+    }
 }
 
 /// Records that the current leases are no attempts if the process ends.
 fn abandon_leases(shared: &Shared) {
+    shared.inspect(|state| state.is_shut_down = true);
     let recorded = shared.run(|state, _| {
-        state.is_shut_down = true;
         state.abandon_leases();
         // The store may be closed next, so leave the group exactly after the jobs that have been taken.
         if state.ledger.has_deferred_moves { state.ledger.release(&shared.store) } else { Ok(()) }
@@ -440,7 +479,8 @@ fn abandon_leases(shared: &Shared) {
 /// Looks a job up, by its number too if that is known. If it is open, also returns a listener that is notified when it
 /// may have ended.
 fn watch(shared: &Shared, id: &str, number: Option<u64>) -> Result<(Option<Job>, Option<EventListener>)> {
-    shared.run(|state, now| {
+    // On standby, all who are woken by the same tick share one reading of the journal.
+    shared.look(number.map_or(Duration::ZERO, |_| TICK / 2), |state, now| {
         let job = match number {
             Some(number) => state.ledger.find_numbered(&shared.store, id, number)?,
             None => state.ledger.find(&shared.store, id)?,
@@ -450,6 +490,15 @@ fn watch(shared: &Shared, id: &str, number: Option<u64>) -> Result<(Option<Job>,
         let listener = open.map(|job| shared.check_open().map(|()| shared.end_of(job.stamp.number).listen()));
         Ok((job, listener.transpose()?))
     })
+}
+
+/// Returns the step that a search for a job has recorded. Returns `None` if a cluster has not answered or another
+/// instance has taken over, in which case the worker keeps waiting.
+fn unless_interrupted<T>(joined: Result<(T, Result<bool>)>) -> Result<Option<T>> {
+    match joined.and_then(|(step, recorded)| recorded.map(|_| step)) {
+        Err(error) if error.is_standby() || error.is_outage() => Ok(None),
+        step => step.map(Some),
+    }
 }
 
 fn unless_shut_down(taken: Result<Option<Lease>>) -> Result<Option<Lease>> {

@@ -44,7 +44,7 @@ pub(crate) struct Record<'a> {
 }
 
 impl<'a> Record<'a> {
-    fn new(lane: LaneId, property: &'static str, value: String) -> Self {
+    pub(crate) fn new(lane: LaneId, property: &'static str, value: String) -> Self {
         Self { lane, meaning: (property, value), attempts: 0, takes_job: false, id: None, error: None, contents: None }
     }
 

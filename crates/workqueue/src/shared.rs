@@ -1,6 +1,7 @@
 //! The state that a work queue's handles, leases and upkeep thread share, and the events on which they wait.
 
 use std::pin::Pin;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::{Context, Wake, Waker};
 use std::time::{Duration, Instant};
@@ -9,6 +10,7 @@ use event_listener::{Event, EventListener, Listener};
 use mqsilo::Store;
 
 use crate::claim::Claim;
+use crate::joined::{Joined, Recording};
 use crate::locking::lock;
 use crate::offload::Tasks;
 use crate::options::Now;
@@ -17,7 +19,7 @@ use crate::{Error, ErrorKind, Options, Result};
 
 /// The longest sleep of the upkeep thread. It bounds how long a jump of the clock goes unnoticed, and is also how often
 /// the thread releases old records to retention.
-const TICK: Duration = Duration::from_millis(250);
+pub(crate) const TICK: Duration = Duration::from_millis(250);
 /// Those who wait for a job are spread over this many events, so that the end of a job wakes few of them.
 const END_EVENTS: usize = 61;
 
@@ -36,13 +38,19 @@ pub(crate) struct Shared {
     tasks: Tasks,
     /// True if a write, and so also taking the lock, can take too long for a future to do it itself.
     can_wait: bool,
+    /// In a store that several instances write, the number of threads that are about to [join](Self::join) a batch.
+    joining: Option<AtomicUsize>,
+    /// Notified when a request may have been stored, or the thread that serves requests must exit.
+    pub(crate) requests: Arc<WorkSignal>,
 }
+
+pub(crate) type Arrival = Pin<Box<dyn Future<Output = ()> + Send>>;
 
 struct Guarded {
     state: State,
     /// A future that wakes a worker when a message is appended to the topic. It is stored here because dropping it
     /// would cancel the wake-up.
-    arrival: Option<Pin<Box<dyn Future<Output = ()> + Send>>>,
+    arrival: Option<Arrival>,
     /// The time at which the upkeep thread will next wake up. `None` if there is no such thread or it must exit.
     next_upkeep: Option<Instant>,
 }
@@ -55,6 +63,17 @@ impl std::fmt::Debug for Guarded {
 
 #[derive(Debug, Default)]
 pub(crate) struct WorkSignal(pub(crate) Event);
+
+impl WorkSignal {
+    /// Has `arrival` notify this signal when it resolves, for as long as the result is kept.
+    pub(crate) fn on(self: &Arc<Self>, arrival: impl Future<Output = ()> + Send + 'static) -> Arrival {
+        let mut arrival = Box::pin(arrival);
+        if arrival.as_mut().poll(&mut Context::from_waker(&Waker::from(self.clone()))).is_ready() {
+            self.0.notify(1);
+        }
+        arrival
+    }
+}
 
 impl Wake for WorkSignal {
     fn wake(self: Arc<Self>) {
@@ -78,6 +97,8 @@ impl Shared {
             job_ended: std::array::from_fn(|_| Event::new()),
             tasks: Tasks::new(!options.is_manual),
             can_wait: store.writes_can_wait(),
+            joining: store.is_shared().then(AtomicUsize::default),
+            requests: Arc::default(),
         })
     }
 
@@ -87,6 +108,43 @@ impl Shared {
         let outcome = guarded.state.run(operation);
         self.wake_others(guarded);
         outcome
+    }
+
+    /// Like [`run`](Self::run), for [an operation that changes no job](State::look).
+    pub(crate) fn look<T>(&self, max_age: Duration, look: impl FnMut(&mut State, Now) -> Result<T>) -> Result<T> {
+        let mut guarded = lock(&self.guarded);
+        let outcome = guarded.state.look(max_age, look);
+        self.wake_others(guarded);
+        outcome
+    }
+
+    /// Like [`run`](Self::run). In a cluster, if other threads are waiting for the lock, the last of them records the
+    /// changes of all in one write.
+    pub(crate) fn join<T>(&self, operation: impl FnOnce(&mut State, Now) -> Result<T>) -> Joined<T> {
+        let mut guarded = self.lock_to_join();
+        let outcome = guarded.state.step(operation);
+        let recording = self.record_or_postpone(&mut guarded.state);
+        self.wake_others(guarded);
+        Joined { outcome, recording }
+    }
+
+    /// Takes the lock. The caller must then [record or postpone](Self::record_or_postpone) the batch.
+    fn lock_to_join(&self) -> MutexGuard<'_, Guarded> {
+        self.lock_to_join_after(|| {})
+    }
+
+    fn lock_to_join_after(&self, work: impl FnOnce()) -> MutexGuard<'_, Guarded> {
+        self.joining.iter().for_each(|count| _ = count.fetch_add(1, Ordering::SeqCst));
+        work();
+        let guarded = lock(&self.guarded);
+        self.joining.iter().for_each(|count| _ = count.fetch_sub(1, Ordering::SeqCst));
+        guarded
+    }
+
+    fn record_or_postpone(&self, state: &mut State) -> Recording {
+        let has_successor = self.joining.as_ref().is_some_and(|count| count.load(Ordering::SeqCst) > 0);
+        let postponed = has_successor.then(|| state.postpone()).flatten();
+        postponed.map_or_else(|| Recording::Done(state.record()), Recording::Postponed)
     }
 
     /// Calls `look` with the state under the lock. It must not change any job.
@@ -119,31 +177,39 @@ impl Shared {
 
     /// Does one step of the search for a job. If `will_wait` is true, also arranges for the next message in the topic
     /// to notify [`work`](Self::work), so that the caller can wait on that if there is no job.
-    pub(crate) fn take(&self, will_wait: bool) -> Result<Step> {
-        let mut guarded = lock(&self.guarded);
+    pub(crate) fn take(&self, will_wait: bool) -> Joined<Step> {
+        let mut guarded = self.lock_to_join();
         let Guarded { state, arrival, .. } = &mut *guarded;
-        if state.is_shut_down {
-            return Err(Error::new(ErrorKind::ShutDown, "the work queue has been shut down"));
-        }
-        if will_wait {
-            // Drop the old future before creating the new one. Dropped afterwards, it would forward a notification that
-            // it had already received to the new one, causing a spurious wake-up.
-            *arrival = None;
-            let mut next = Box::pin(state.ledger.lanes.arrival());
-            if next.as_mut().poll(&mut Context::from_waker(&Waker::from(self.work.clone()))).is_ready() {
-                self.work.0.notify(1);
+        let outcome = if state.is_shut_down {
+            Err(Error::new(ErrorKind::ShutDown, "the work queue has been shut down"))
+        } else if state.is_standby() {
+            state.note_demand();
+            Ok(Step::Idle)
+        } else {
+            if will_wait {
+                // Drop the old future before creating the new one. Dropped afterwards, it would forward a notification
+                // that it had already received to the new one, causing a spurious wake-up.
+                *arrival = None;
+                *arrival = Some(self.work.on(state.ledger.lanes.arrival()));
             }
-            *arrival = Some(next);
-        }
-        let step = state.run(State::take).and_then(|step| match step {
+            state.step(State::take)
+        };
+        let outcome = outcome.and_then(|step| match step {
             Step::Idle => self.check_open().map(|()| step),
             step => Ok(step),
         });
-        match step {
-            Ok(Step::Idle) => self.wake_upkeep_if_needed(guarded),
-            _ => self.wake_others(guarded),
+        let recording = self.record_or_postpone(state);
+        match outcome {
+            Ok(Step::Leased(..) | Step::Unfinished) => self.wake_others(guarded),
+            Err(ref error) if !(error.is_standby() || error.is_outage()) => self.wake_others(guarded),
+            _ => self.wake_upkeep_if_needed(guarded),
         }
-        step
+        Joined { outcome, recording }
+    }
+
+    /// Makes all changes so far survive the end of the process.
+    pub(crate) fn record_all(&self) -> Result<()> {
+        self.run(|state, now| state.record_all(now).map(|()| state.ledger.position_saver()))?()
     }
 
     /// Fails if the store is closed. `wait_for_room` with a zero timeout is used only as a check, because it fails on a
@@ -195,8 +261,11 @@ impl Shared {
         let mut release_at = Instant::now();
         loop {
             let woken = self.tasks.wake_up.listen();
-            self.tasks.run();
-            let mut guarded = lock(&self.guarded);
+            // The tasks share one write, which this thread makes after the last of them.
+            let mut guarded = self.lock_to_join_after(|| self.tasks.run());
+            if guarded.state.has_postponed() {
+                drop(guarded.state.record());
+            }
             let Some(mut next_upkeep) = guarded.next_upkeep else { break };
             let is_due = Instant::now() >= next_upkeep;
             if is_due {
@@ -217,6 +286,11 @@ impl Shared {
     pub(crate) fn end_upkeep(&self) {
         lock(&self.guarded).next_upkeep = None;
         self.tasks.wake_up.notify(1);
+        self.requests.0.notify(1);
+    }
+
+    pub(crate) fn has_upkeep(&self) -> bool {
+        lock(&self.guarded).next_upkeep.is_some()
     }
 }
 
@@ -235,7 +309,7 @@ fn upkeep_once(state: &mut State, release_at: &mut Instant) -> Duration {
         Ok(true) => Duration::from_micros(200),
         Ok(false) => state.next_change().min(TICK),
         Err(cause) => {
-            if cause.kind() != ErrorKind::Store(mqsilo::ErrorKind::Closed) {
+            if cause.kind() != ErrorKind::Store(mqsilo::ErrorKind::Closed) && !cause.is_standby() {
                 tracing::warn!(%cause, "the work queue's upkeep failed, and is tried again");
             }
             TICK

@@ -59,6 +59,10 @@ impl JobState {
         }
     }
 
+    pub(crate) fn named(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|state| state.name() == name)
+    }
+
     /// Returns true if a job in this state is running or will run: it is scheduled, ready, waiting or leased.
     pub fn is_open(self) -> bool {
         self.is_queued() || self == Self::Leased
@@ -127,6 +131,8 @@ pub(crate) struct Stamp {
     pub(crate) has_crashed: bool,
     /// True if a shutdown began during this lease. The end of the process then hands the job back.
     pub(crate) is_abandoned: bool,
+    /// True if the job was a dead letter when it was discarded. `since` is then still the time of its death.
+    pub(crate) was_dead: bool,
 }
 
 /// A stamp as it was read from a record.
@@ -157,6 +163,7 @@ impl Stamp {
             is_delayed: false,
             has_crashed: false,
             is_abandoned: false,
+            was_dead: false,
         }
     }
 
@@ -164,6 +171,16 @@ impl Stamp {
     /// the order in which the jobs were added.
     pub(crate) fn rank(&self) -> (Timestamp, u64) {
         (self.due.max(self.since), self.number)
+    }
+
+    pub(crate) fn discarded(self, now: Timestamp) -> Self {
+        let was_dead = self.state == JobState::Dead;
+        Self { state: JobState::Discarded, since: if was_dead { self.since } else { now }, was_dead, ..self }
+    }
+
+    /// Returns true if the job is a dead letter, or was one until it was discarded.
+    pub(crate) fn has_died(&self) -> bool {
+        self.state == JobState::Dead || self.was_dead
     }
 
     pub(crate) fn is_early(&self, now: Timestamp) -> bool {
@@ -185,7 +202,7 @@ impl Stamp {
                 None => text.push('-'),
             }
         }
-        let flags = [self.is_timed, self.is_delayed, self.has_crashed, self.is_abandoned];
+        let flags = [self.is_timed, self.is_delayed, self.has_crashed, self.is_abandoned, self.was_dead];
         let flags = flags.iter().rfold(0, |bits, &flag| bits << 1 | u8::from(flag));
         let mut text = String::with_capacity(96);
         text.push_str(self.state.name());
@@ -206,7 +223,7 @@ impl Stamp {
         let mut words = text.split(' ');
         let name = words.next()?;
         let mut stamp = Self {
-            state: JobState::ALL.into_iter().find(|state| state.name() == name)?,
+            state: JobState::named(name)?,
             attempts: words.next()?.parse().ok()?,
             due: Timestamp::from_millis(words.next()?.parse().ok()?),
             is_timed: true,
@@ -221,8 +238,8 @@ impl Stamp {
         stamp.turn = words.next()?.parse().ok()?;
         stamp.excused = words.next()?.parse().ok()?;
         let flags: u8 = words.next()?.parse().ok()?;
-        [stamp.is_timed, stamp.is_delayed, stamp.has_crashed, stamp.is_abandoned] =
-            [1, 2, 4, 8].map(|bit| flags & bit != 0);
+        [stamp.is_timed, stamp.is_delayed, stamp.has_crashed, stamp.is_abandoned, stamp.was_dead] =
+            [1, 2, 4, 8, 16].map(|bit| flags & bit != 0);
         Some(Stored { stamp, body: offset(body)?.into(), old_reference: None })
     }
 }

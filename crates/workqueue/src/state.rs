@@ -1,9 +1,11 @@
 //! The state of an open work queue, which a single lock protects: the ledger of its jobs, and what only a running queue
 //! has, such as leases and the definitions of recurring jobs.
 
+mod batch;
 mod choosing;
 mod leasing;
 mod occurrences;
+mod role;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -12,11 +14,13 @@ use std::time::Duration;
 use foldhash::HashMap;
 use mqsilo::{JOBS_PREFIX, PhysicalOffset, Store, Timestamp};
 
+use self::batch::Batch;
 pub(crate) use self::choosing::Step;
 use self::choosing::Turns;
 use self::leasing::Held;
 pub(crate) use self::leasing::{Ending, Ticket};
 use self::occurrences::Occurrences;
+use self::role::Role;
 use crate::lanes::Names;
 use crate::ledger::Ledger;
 use crate::options::{Now, between, is_clock_corrected};
@@ -27,6 +31,9 @@ pub(crate) struct State {
     store: Arc<Store>,
     options: Options,
     pub(crate) ledger: Ledger,
+    /// `None` if no other instance of the queue can write the store.
+    role: Option<Role>,
+    batch: Batch,
     /// The current leases, by the job's number.
     leases: HashMap<u64, Held>,
     /// The deadline and the job's number of each lease.
@@ -71,6 +78,8 @@ impl State {
             options: options.clone(),
             released_at: ledger.written_to,
             ledger,
+            role: store.is_shared().then(Role::new),
+            batch: Batch::default(),
             leases: HashMap::default(),
             deadlines: BTreeSet::new(),
             last_serial: 0,
@@ -82,45 +91,82 @@ impl State {
             unrecorded: 0,
             is_shut_down: false,
         };
-        state.run(|state, now| {
+        state.claim_if_vacant()?;
+        let started = state.run(|state, now| {
             state.end_orphaned_leases(now);
             state.ledger.release(store)
-        })?;
-        Ok(state)
+        });
+        started.or_else(|error| if error.is_standby() { Ok(()) } else { Err(error) }).map(|()| state)
     }
 
-    /// Runs one operation: first brings the ledger up to date with the store and the clock, and afterwards records the
-    /// changes.
+    /// Runs one operation, and records its changes. Fails without running it if this instance is on standby.
     pub(crate) fn run<T>(&mut self, operation: impl FnOnce(&mut Self, Now) -> Result<T>) -> Result<T> {
+        if self.has_postponed() {
+            // The callers of those operations get the outcome.
+            drop(self.record());
+        }
+        let outcome = self.step(operation);
+        let recorded = self.record();
+        outcome.and_then(|value| recorded.map(|_| value))
+    }
+
+    /// Runs an operation that changes no job, whether this instance is active or not. On standby, it may see the jobs
+    /// as they were `max_age` ago.
+    pub(crate) fn look<T>(
+        &mut self,
+        max_age: Duration,
+        mut look: impl FnMut(&mut Self, Now) -> Result<T>,
+    ) -> Result<T> {
+        match self.run(&mut look) {
+            Err(error) if error.is_standby() => self.look_on_standby(max_age, look),
+            outcome => outcome,
+        }
+    }
+
+    /// Runs one operation, whose changes the caller must then [record](Self::record) or [postpone](Self::postpone).
+    pub(crate) fn step<T>(&mut self, operation: impl FnOnce(&mut Self, Now) -> Result<T>) -> Result<T> {
         let now = self.options.now();
-        self.reload_if_stale(now)?;
-        if is_clock_corrected(std::mem::replace(&mut self.now, now).wall, now.wall) {
+        self.catch_up(now).inspect_err(|error| self.batch.failure = Some(error.clone()))?;
+        operation(self, now).inspect_err(|error| {
+            if self.ledger.is_stale {
+                self.batch.failure = Some(error.clone());
+            }
+        })
+    }
+
+    /// Brings the ledger up to date with the store and the clock.
+    fn catch_up(&mut self, now: Now) -> Result<()> {
+        if self.is_standby() {
+            return Err(Error::standby());
+        }
+        if !self.has_postponed() {
+            self.reload_if_stale(now)?;
+            if !self.leases.is_empty() {
+                self.renew_term_if_due()?;
+            }
+        }
+        let is_corrected = is_clock_corrected(std::mem::replace(&mut self.now, now).wall, now.wall);
+        if self.is_acknowledging(None) && (is_corrected || self.next_change().is_zero()) {
+            self.settle_acknowledgements();
+        }
+        if is_corrected {
             self.correct_delays(now.wall);
         }
         self.end_expired_leases(now);
         self.ledger.active.advance(now.wall);
-        let outcome = operation(self, now)?;
-        self.ledger.flush(&self.store)?;
-        self.unrecorded += usize::from(self.ledger.shortage().is_some());
-        // A fast queue must not wait for its upkeep thread to release what it has finished, or it could fill a budget.
-        let written = self.ledger.written_to.get().saturating_sub(self.released_at.get());
-        if (written > self.ledger.batch_bytes as u64 || self.unrecorded > self.ledger.changes_between_tries())
-            && let Err(cause) = self.release(now)
-        {
-            tracing::warn!(%cause, "the work queue could not release its old records, and will try again");
-        }
-        Ok(outcome)
+        Ok(())
     }
 
-    /// Loads the ledger again if a write may have left it different from the store, or one of its topics was deleted.
+    /// Loads the ledger again if a write may have left it different from the store, one of its topics was deleted, or
+    /// another instance may have taken over.
     fn reload_if_stale(&mut self, now: Now) -> Result<()> {
         let deletion_count = self.store.deletion_count();
         let has_lost_topic = deletion_count != self.deletion_count && !self.ledger.is_subscribed();
-        if self.ledger.is_stale || has_lost_topic {
-            let (group, names) = (self.ledger.lanes.group.clone(), self.ledger.lanes.names.clone());
-            let ledger =
-                Ledger::load(&self.store, group, names, self.options.ordered_by_key, self.options.max_in_memory)?;
+        if self.ledger.is_stale || has_lost_topic || !self.is_term_current() {
+            self.renew_term()?;
+            let mut ledger = self.load()?;
             ledger.subscribe()?;
+            ledger.term = self.ledger.term;
             self.ledger = ledger;
             if has_lost_topic {
                 self.restore_leases()?;
@@ -130,6 +176,17 @@ impl State {
         }
         self.deletion_count = deletion_count;
         Ok(())
+    }
+
+    /// A fast queue must not wait for its upkeep thread to release what it has finished, or it could fill a budget.
+    fn release_if_due(&mut self) {
+        self.unrecorded += usize::from(self.ledger.shortage().is_some());
+        let written = self.ledger.written_to.get().saturating_sub(self.released_at.get());
+        if (written > self.ledger.batch_bytes as u64 || self.unrecorded > self.ledger.changes_between_tries())
+            && let Err(cause) = self.release(self.now)
+        {
+            tracing::warn!(%cause, "the work queue could not release its old records, and will try again");
+        }
     }
 
     fn correct_delays(&mut self, now: Timestamp) {
@@ -176,6 +233,9 @@ impl State {
     /// Returns the time from the last operation until the next lease expires or the next job becomes due. Returns zero
     /// if that had already happened and has not been handled yet.
     pub(crate) fn next_change(&self) -> Duration {
+        if self.is_standby() {
+            return Duration::MAX;
+        }
         let now = self.now;
         let due = self.ledger.active.next_due().unwrap_or(Timestamp::MAX);
         let due = due.min(self.ledger.next_turn(now.wall)).min(self.occurrences.next_due(now));

@@ -63,6 +63,12 @@ impl<'a> StoredQueue<'a> {
         self.load()?.counts_while_stopped(self.store, self.now())
     }
 
+    /// Returns how many of the records that give the state of the queue's current jobs are damaged or missing. Each can
+    /// make a job run again, run although it was cancelled, or be lost.
+    pub fn lost_records(&self) -> Result<u64> {
+        Ok(self.load()?.lost_records)
+    }
+
     /// Like [`WorkQueue::job`](crate::WorkQueue::job).
     pub fn job(&self, id: &str) -> Result<Option<Job>> {
         Ok(self.load()?.find(self.store, id)?.map(|job| job.seen_at(self.now())))

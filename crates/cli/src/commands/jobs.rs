@@ -11,7 +11,7 @@ use serde_json::json;
 use crate::help::help;
 use crate::output::table::Align::{Left, Right};
 use crate::output::table::Table;
-use crate::output::{Output, counted, report};
+use crate::output::{Output, counted, losses, report};
 use crate::status::Status;
 use crate::time::LocalClock;
 use crate::{body, open, time};
@@ -30,7 +30,7 @@ const TABLE_ROWS: usize = 1000;
 pub struct Jobs {
     /// The store's directory
     store: PathBuf,
-    /// Only the work queue of this group; needed to change jobs
+    /// Only the work queue of this group; --retry, --cancel and --discard require it
     #[arg(long, value_name = "NAME")]
     group: Option<String>,
     /// Only the job with this id
@@ -133,6 +133,9 @@ impl Jobs {
             ("LAST ERROR", Left),
         ]);
         'queues: for queue in &queues {
+            if queue.lost_records()? > 0 {
+                losses::warn_of_job_records(queue.group());
+            }
             // A filter selects no job that has ended, but its id still finds it.
             let ended = self.id.as_ref().map_or(Ok(None), |id| queue.job(id))?;
             let ended = ended.filter(|job| !STATES.contains(&job.state()) && filter.matches(job));

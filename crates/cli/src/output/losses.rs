@@ -1,9 +1,9 @@
 //! Prints a human-readable summary of the messages that `prune` or `repair` discards.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use indicatif::HumanCount;
-use mqsilo::{LossKind, LossTotal, Losses};
+use mqsilo::{JOBS_PREFIX, LossKind, LossTotal, Losses};
 
 use super::table::Align::{Left, Right};
 use super::table::Table;
@@ -19,6 +19,8 @@ pub fn print(out: &mut Output, losses: &Losses, verb: &str) {
     for reason in &losses.incomplete {
         report::warning(format_args!("the list of what is given up is incomplete: {reason}"));
     }
+    let work_queues = BTreeSet::from_iter(losses.totals.iter().filter_map(|it| it.topic.strip_prefix(JOBS_PREFIX)));
+    work_queues.into_iter().for_each(warn_of_job_records);
     if out.wants_json() || losses.totals.is_empty() {
         return;
     }
@@ -39,6 +41,13 @@ pub fn print(out: &mut Output, losses: &Losses, verb: &str) {
     let sums: Vec<_> = by_kind.into_iter().map(|(kind, count)| counted(count, noun(kind))).collect();
     let at_least = if losses.incomplete.is_empty() { "" } else { " at least" };
     out.line(format_args!("{verb}{at_least} {}", sums.join(", ")));
+}
+
+pub fn warn_of_job_records(group: &str) {
+    report::warning(format_args!(
+        "the work queue `{group}` loses records, so a job may run again, run although it was cancelled, or be lost; \
+         check its jobs with `mqsilo jobs` before you start the workers"
+    ));
 }
 
 fn first_keys(total: &LossTotal) -> String {

@@ -90,3 +90,24 @@ fn stat_counts_the_jobs_and_shows_no_lag_for_a_reminder() {
     let is_gauge = |line: &&str| line.starts_with("mqsilo_jobs_scheduled{");
     assert!(metrics.lines().find(is_gauge).unwrap().ends_with(r#",group="mailer",topic="emails"} 1"#), "{metrics}");
 }
+
+#[test]
+fn a_job_whose_newest_record_is_damaged_is_kept_and_the_operator_is_told() {
+    let scratch = Scratch::new();
+    scratch.feed(&format!("append s {TINY} --lines -t emails -k first"), "hello\n").exits(0);
+    let store = Arc::new(Store::open(scratch.path("s")).unwrap());
+    let queue = WorkQueue::open(&store, "emails", "mailer").unwrap();
+    queue.take().unwrap().unwrap().retry("the error's text").unwrap();
+    drop((queue, store));
+    let log = scratch.path("s/commitlog/00000000000000000000");
+    let mut bytes = std::fs::read(&log).unwrap();
+    let at = bytes.windows(16).position(|it| it == b"the error's text").unwrap();
+    bytes[at] = b'T';
+    std::fs::write(&log, bytes).unwrap();
+
+    let keys = || scratch.run("jobs s --json").exits(0).says("`mailer` loses records").column("keys");
+    assert_eq!(keys(), [serde_json::json!(["first"])]);
+    let repair = scratch.run("repair s --apply").exits(0).says("`mailer` loses records");
+    assert!(repair.stdout.contains("giving up 1 unread message\n"), "{}", repair.stdout);
+    assert_eq!(keys(), [serde_json::json!(["first"])]);
+}

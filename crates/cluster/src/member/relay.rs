@@ -68,7 +68,9 @@ impl ToCluster {
 impl Relay for ToCluster {
     fn submit(&self, change: &ChangeRecord<'_>) -> Submitted {
         let answer = self.start(change, None);
-        Box::pin(async { answer?.await.map_err(|_| Error::new(ErrorKind::OutcomeUnknown, "the node has failed"))? })
+        let failed = |_| Error::new(ErrorKind::OutcomeUnknown, "the node has failed");
+        // A work queue blocks on this future, also inside a task of tokio's. See `wait`.
+        Box::pin(tokio::task::unconstrained(async move { answer?.await.map_err(failed)? }))
     }
 
     fn submit_later(&self, change: &ChangeRecord<'_>, key: String) -> Result<()> {
@@ -78,6 +80,10 @@ impl Relay for ToCluster {
 
     fn call(&self, change: &ChangeRecord<'_>) -> Result<Applied> {
         wait(self.submit(change))
+    }
+
+    fn is_leading(&self) -> bool {
+        self.fence.is_some()
     }
 
     fn ended(&self) -> Option<Error> {

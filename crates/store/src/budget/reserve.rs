@@ -16,9 +16,11 @@ use crate::sync::IgnorePoison;
 use crate::upkeep::checkpoint::WritableParts;
 use crate::write::appending::Appending;
 
-/// The reserve is as large as the contents of one segment, within these limits.
+/// The size of the reserve in segments, within the limits below. Every job in a segment can fail, copies are larger
+/// than their jobs, and they can reach into a further segment.
+const SEGMENTS: u64 = 3;
 const MIN_BYTES: u64 = 256 << 10;
-const MAX_BYTES: u64 = 16 << 20;
+const MAX_BYTES: u64 = 64 << 20;
 
 #[derive(Debug)]
 pub(crate) struct DiskReserve {
@@ -55,7 +57,7 @@ impl DiskReserve {
             // The last segment is never dropped, so no write could free any space yet.
             second_segment.saturating_add(1)
         } else {
-            let bytes = appending.appender().fill_bytes().clamp(MIN_BYTES, MAX_BYTES);
+            let bytes = appending.appender().fill_bytes().saturating_mul(SEGMENTS).clamp(MIN_BYTES, MAX_BYTES);
             *file = Some(DataFile::stage_allocated(&paths.staging(), bytes)?.path().to_owned());
             u64::MAX
         };

@@ -47,6 +47,9 @@ pub trait Relay: fmt::Debug + Send + Sync + RefUnwindSafe {
 
     /// Returns the reason why the relay takes no more changes, if it has stopped.
     fn ended(&self) -> Option<Error>;
+
+    /// Returns true if the relay takes changes only for as long as its node is the leader.
+    fn is_leading(&self) -> bool;
 }
 
 /// Carries out a store handle's changes by proposing them to a cluster, instead of writing to the store's files.
@@ -81,6 +84,10 @@ impl Destination for Relayed {
 
     fn ended(&self) -> Option<Error> {
         self.relay.ended()
+    }
+
+    fn is_leading(&self) -> bool {
+        self.relay.is_leading()
     }
 }
 

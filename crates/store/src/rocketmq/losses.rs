@@ -11,6 +11,7 @@ use super::{backlogs, pending};
 use crate::compat::Backlog;
 use crate::dir::layout::Use;
 use crate::groups::positions::unread;
+use crate::jobs::{is_hold_group, visible_group};
 use crate::upkeep::prune::Holds;
 use crate::{LossKind, Pending, PhysicalOffset, QueueOffset, Result, StoredMessage};
 
@@ -121,12 +122,16 @@ impl LossCounter {
     }
 
     pub(crate) fn finish(self) -> Losses {
-        let mut totals = Vec::new();
-        for ((kind, topic, group), (count, mut messages)) in self.totals {
+        // A work queue's hold group is never ahead of its own group, so its total includes the other's.
+        let (held, others): (Vec<_>, Vec<_>) =
+            self.totals.into_iter().partition(|((.., group), _)| group.as_deref().is_some_and(is_hold_group));
+        let mut totals = BTreeMap::new();
+        for ((kind, topic, group), (count, mut messages)) in others.into_iter().chain(held) {
             messages.sort_by_key(|message| message.physical_offset);
-            totals.push(LossTotal { kind, topic, group, count, messages });
+            let group = group.map(|group| visible_group(&group).to_owned());
+            totals.insert((kind, topic.clone(), group.clone()), LossTotal { kind, topic, group, count, messages });
         }
-        Losses { totals, incomplete: self.incomplete }
+        Losses { totals: totals.into_values().collect(), incomplete: self.incomplete }
     }
 }
 

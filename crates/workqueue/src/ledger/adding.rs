@@ -10,7 +10,7 @@ use crate::new_job::{Added, Committed, Due, NewJob};
 use crate::options::{add_delay, check_due_time};
 use crate::record::Record;
 use crate::recurring::Progress;
-use crate::stamp::{JobState, STAMP, Stamp};
+use crate::stamp::{JobState, Stamp};
 use crate::{Error, Result};
 
 /// A job that is about to be stored.
@@ -25,37 +25,11 @@ impl Ledger {
     pub(crate) fn add(
         &mut self,
         store: &Store,
-        transaction: Transaction<'_>,
+        transaction: &Transaction<'_>,
         jobs: &[NewJob<'_>],
         now: Timestamp,
     ) -> Result<Committed> {
         Ok(self.add_with_note(store, transaction, jobs, None, now)?.0)
-    }
-
-    /// Like [`add`](Self::add), and acknowledges the leased job `number` in the same transaction.
-    pub(crate) fn acknowledge_with(
-        &mut self,
-        store: &Store,
-        number: u64,
-        transaction: Transaction<'_>,
-        jobs: &[NewJob<'_>],
-        now: Timestamp,
-    ) -> Result<Committed> {
-        // The note counts only if the job's earlier changes are recorded.
-        self.record_all(store)?;
-        let entry = self.active.get(number).ok_or_else(Error::lease_ended)?;
-        let stamp = Stamp { state: JobState::Acknowledged, since: now, ..entry.stamp };
-        let (id, error, group) = (entry.id.clone(), entry.error.clone(), self.lanes.group.clone());
-        let note = Record::note(JOURNAL, &stamp, entry.body.physical).about(&id, error.as_deref());
-        let (committed, note) = self.add_with_note(store, transaction.on_behalf_of(&group), jobs, Some(note), now)?;
-        if note.is_some() {
-            self.active.remove(number);
-        } else {
-            // The transaction repeats an earlier one, so nothing was stored. The job is done all the same.
-            self.change(number, |entry| entry.stamp = stamp);
-            self.flush(store)?;
-        }
-        Ok(committed)
     }
 
     pub(crate) fn progress_of(&self, name: &str) -> Option<Progress> {
@@ -75,7 +49,7 @@ impl Ledger {
         let group = self.lanes.group.clone();
         let transaction = if job.is_some() { store.transaction() } else { store.transaction().on_behalf_of(&group) };
         let note = Some(Record::of_recurring(name, progress));
-        match progress.zip(self.add_with_note(store, transaction, job.as_slice(), note, now)?.1) {
+        match progress.zip(self.add_with_note(store, &transaction, job.as_slice(), note, now)?.1) {
             Some(noted) => self.recurring.insert(name.to_owned(), noted),
             None => self.recurring.remove(name),
         };
@@ -83,10 +57,10 @@ impl Ledger {
     }
 
     /// Returns the outcome, and the place of `note` if it was stored.
-    fn add_with_note(
+    pub(super) fn add_with_note(
         &mut self,
         store: &Store,
-        transaction: Transaction<'_>,
+        transaction: &Transaction<'_>,
         jobs: &[NewJob<'_>],
         note: Option<Record<'_>>,
         now: Timestamp,
@@ -99,12 +73,9 @@ impl Ledger {
             let is_repeat = is_twice || id.map_or(Ok(false), |id| self.is_id_taken(store, id, now))?;
             repeats.push(is_repeat);
             if !is_repeat {
-                let is_memory_full = self.waiting_in_memory() + drafts.len() >= self.max_in_memory;
-                let waits_in_lane = is_memory_full && self.order.is_empty() && self.is_wheel_idle(now);
-                drafts.push(Draft { job, stamp, lane: if waits_in_lane { lane_of(&stamp) } else { JOURNAL } });
+                drafts.push(Draft { job, stamp, lane: self.lane_for_new(&stamp, drafts.len(), now) });
             }
         }
-        let transaction = transaction.in_store_of(&self.lanes.group);
         let mut receipts = loop {
             let error = match self.commit_drafts(transaction.clone(), &drafts, note.as_slice()) {
                 Ok(receipts) => break receipts,
@@ -135,6 +106,12 @@ impl Ledger {
         Ok((Committed { receipts, jobs: added }, note))
     }
 
+    /// Returns the lane for a new job that is stored together with `earlier` others.
+    pub(super) fn lane_for_new(&self, stamp: &Stamp, earlier: usize, now: Timestamp) -> LaneId {
+        let is_memory_full = self.waiting_in_memory() + earlier >= self.max_in_memory;
+        if is_memory_full && self.order.is_empty() && self.is_wheel_idle(now) { lane_of(stamp) } else { JOURNAL }
+    }
+
     /// Validates a new job, and returns its first stamp.
     pub(crate) fn check(&self, store: &Store, job: &NewJob<'_>, now: Timestamp) -> Result<Stamp> {
         let (message, topic) = (&job.message, &self.lanes.names.topic);
@@ -163,12 +140,9 @@ impl Ledger {
 
     fn commit_drafts(&self, tx: Transaction<'_>, drafts: &[Draft<'_>], notes: &[Record<'_>]) -> Result<Vec<Receipt>> {
         let stamps = Vec::from_iter(drafts.iter().map(|draft| draft.stamp.text(None)));
-        let messages = drafts.iter().zip(&stamps).map(|(draft, stamp)| {
-            let (topic, queue_id) = self.lanes.names.queue_of(draft.lane);
-            // The queue has checked the id itself. The store would skip the whole transaction for a repeated one.
-            draft.job.message.clone().allow_repeat().to_topic(topic).queue(queue_id).property(STAMP, stamp)
-        });
-        self.commit(tx.append_all(messages), notes)
+        let stamped = drafts.iter().zip(&stamps);
+        let messages = stamped.map(|(draft, stamp)| draft.job.stamped(self.lanes.names.queue_of(draft.lane), stamp));
+        self.commit(tx.in_store_of(&self.lanes.group).append_all(messages), notes)
     }
 
     fn note_added(&mut self, store: &Store, draft: &Draft<'_>, receipt: &Receipt) -> Result<Added> {

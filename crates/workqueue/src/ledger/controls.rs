@@ -14,6 +14,18 @@ pub(crate) enum Action {
     Discard,
 }
 
+impl Action {
+    pub(crate) const ALL: [Self; 3] = [Self::Retry, Self::Cancel, Self::Discard];
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Retry => "retry",
+            Self::Cancel => "cancel",
+            Self::Discard => "discard",
+        }
+    }
+}
+
 /// Passes `jobs` to `act` in batches, so that workers can take the queue's lock in between. Returns the sum of what
 /// `act` returns.
 pub(crate) fn act_on_all(
@@ -73,7 +85,7 @@ impl Ledger {
                 Some(Stamp { state, due: now, is_timed: false, is_delayed: false, ..stamp })
             }
             (Action::Cancel, state) if state.is_queued() => Some(Stamp { state: JobState::Cancelled, ..stamp }),
-            (Action::Discard, _) => Some(Stamp { state: JobState::Discarded, ..stamp }),
+            (Action::Discard, _) => Some(job.stamp.discarded(now)),
             _ => None,
         })
     }

@@ -7,9 +7,9 @@ use mqsilo::{PhysicalOffset, Reader, Store, Timestamp};
 
 use super::Ledger;
 use crate::job::Job;
-use crate::lanes::{JOURNAL, LaneId, Names, READY, REMOVALS, intact_at, next_intact};
+use crate::lanes::{LaneId, Names, READY, intact_at, next_intact};
 use crate::options::between;
-use crate::stamp::{JobState, Stamp};
+use crate::stamp::{JobState, Priority, Stamp};
 use crate::{Counts, Filter, Result, wheel};
 
 /// The open and dead jobs of one moment. Their messages are read later, without the queue's lock.
@@ -70,7 +70,7 @@ impl Ledger {
         active.sort_unstable_by_key(|(stamp, ..)| stamp.number);
         let of_topic = store.queues()?.into_iter().filter(|queue| queue.topic == names.topic);
         let of_topic = of_topic.map(|it| (LaneId::Topic(it.queue_id), it.min_offset.get()..it.max_offset.get()));
-        let own = self.lanes.iter().filter(|(id, _)| !matches!(*id, LaneId::Topic(_) | JOURNAL | REMOVALS));
+        let own = self.lanes.iter().filter(|(id, _)| id.has_jobs() && !matches!(id, LaneId::Topic(_)));
         let mut lanes = Vec::new();
         for (id, stored) in of_topic.chain(own.map(|(id, lane)| (id, 0..lane.end))) {
             let states: &[_] =
@@ -120,6 +120,19 @@ impl Ledger {
             dead: dead + self.lanes.len(LaneId::Dead),
             oldest_ready_age: oldest.map(|since| between(since, now)),
         })
+    }
+
+    /// Returns true if a job is leased, or could be if a worker asked for one.
+    pub(crate) fn has_work(&mut self, store: &Store, now: Timestamp) -> Result<bool> {
+        self.active.advance(now);
+        let is_ready = |priority: Priority| {
+            self.active.first_runnable(priority).or(self.active.first_unlined(priority)).is_some()
+                || self.lanes.len(READY[priority as usize]) > 0
+        };
+        Ok(self.active.leased() > 0
+            || Priority::ALL.into_iter().any(is_ready)
+            || self.lanes.peek(store, LaneId::Topic(0))?.is_some()
+            || self.next_departure(store, now)? <= now)
     }
 
     /// Like [`counts`](Self::counts), for a wheel that nobody turns. It reads the jobs that are overdue to leave their

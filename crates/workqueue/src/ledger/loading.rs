@@ -1,16 +1,17 @@
 //! Rebuilds a ledger from the store.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use foldhash::HashMap;
-use mqsilo::{Group, PhysicalOffset, Store, StoredMessage};
+use mqsilo::{Group, PhysicalOffset, Reader, Store, StoredMessage};
 
 use super::Ledger;
 use super::copying::Allowance;
 use crate::Result;
 use crate::active::Active;
 use crate::job::{Job, LAST_ERROR};
-use crate::lanes::{JOURNAL, Lanes, Names, Place, REMOVALS, intact_at, next_intact, warn_of_gap};
+use crate::lanes::{JOURNAL, LaneId, Lanes, Names, Place, REMOVALS, intact_at, next_intact, warn_of_gap};
 use crate::record::{MOVED, TAKEN, read_recurring};
 use crate::stamp::{JobState, Stamp, Stored};
 
@@ -60,6 +61,8 @@ impl Ledger {
             has_deferred_moves: false,
             has_lacked_room: false,
             is_stale: false,
+            term: None,
+            lost_records: 0,
             last_turn: 0,
             wheel_idle: Default::default(),
             max_in_memory,
@@ -77,38 +80,33 @@ impl Ledger {
 
     fn load_removals(&mut self, store: &Store) -> Result<()> {
         // Start at the hold group's position. Format 1 had no such group, and moved the other one past needed notes.
-        let Some(from) = self.lanes.get(REMOVALS).map(|lane| lane.held.min(lane.next)) else { return Ok(()) };
-        let mut notes = self.lanes.read(store, REMOVALS, from);
-        while let Some(note) = next_intact(&mut notes)? {
-            let Some(Stored { body, old_reference, .. }) = Stamp::read(&note) else { continue };
+        let offsets = self.lanes.get(REMOVALS).map_or(0..0, |lane| lane.held.min(lane.next)..lane.end);
+        let gaps = read_all(self.lanes.read(store, REMOVALS, offsets.start), offsets, |note| {
+            let Some(Stored { body, old_reference, .. }) = Stamp::read(note) else { return Ok(()) };
             if let Some(removed) = intact_at(store, old_reference.map_or(body, PhysicalOffset::new))? {
                 self.lanes.remove(self.lanes.names.place_of(&removed), Some(note.queue_offset().get()));
             }
-        }
+            Ok(())
+        })?;
+        self.note_gaps(REMOVALS, &gaps);
         Ok(())
     }
 
     fn load_journal(&mut self, store: &Store) -> Result<()> {
-        let Some((mut next, end)) = self.lanes.get(JOURNAL).map(|lane| (lane.next, lane.end)) else { return Ok(()) };
-        let mut records = self.lanes.read(store, JOURNAL, next);
-        let mut replay = Replay::default();
-        loop {
-            // A store that follows another process can have newer records than the positions that were read.
-            let record = next_intact(&mut records)?.filter(|record| record.queue_offset().get() < end);
-            let offset = record.as_ref().map_or(end, |record| record.queue_offset().get());
-            if offset > next {
-                warn_of_gap(self.lanes.names.queue_of(JOURNAL), next..offset);
-            }
-            let Some(record) = record else { break };
-            self.replay(&record, &mut replay);
-            next = offset + 1;
+        let Range { start, end } = self.lanes.get(JOURNAL).map_or(0..0, |lane| lane.next..lane.end);
+        let (mut replay, gaps) = self.replay_all(self.lanes.read(store, JOURNAL, start), start..end)?;
+        self.note_gaps(JOURNAL, &gaps);
+        if !gaps.is_empty() {
+            // A job whose newest record is lost continues from an earlier one, if retention has left any.
+            let (topic, queue_id) = self.lanes.names.queue_of(JOURNAL);
+            replay.jobs = self.replay_all(store.read_queue(topic, queue_id), 0..end)?.0.jobs;
         }
         self.redo_deferred_moves(store, &replay.taken)?;
         let mut jobs = Vec::from_iter(replay.jobs.into_values());
         jobs.sort_unstable_by_key(|job| (job.stamp.turn, job.stamp.number));
         for Newest { stamp, body, error, record } in jobs {
             let Some(message) = intact_at(store, body)? else {
-                tracing::warn!(offset = %body, "a job is skipped, because its message is damaged or has been deleted");
+                tracing::warn!(offset = %body, "a job's message is damaged or deleted, so it will not be leased again");
                 continue;
             };
             self.last_turn = stamp.turn;
@@ -116,6 +114,22 @@ impl Ledger {
             self.active.insert(&Job { message, stamp, error }, body, Some(record));
         }
         Ok(())
+    }
+
+    fn note_gaps(&mut self, lane: LaneId, gaps: &[Range<u64>]) {
+        for gap in gaps {
+            self.lost_records += gap.end - gap.start;
+            warn_of_gap(self.lanes.names.queue_of(lane), gap.clone());
+        }
+    }
+
+    fn replay_all(&mut self, records: Reader, offsets: Range<u64>) -> Result<(Replay, Vec<Range<u64>>)> {
+        let mut replay = Replay::default();
+        let gaps = read_all(records, offsets, |record| {
+            self.replay(record, &mut replay);
+            Ok(())
+        })?;
+        Ok((replay, gaps))
     }
 
     /// Takes the messages at the offsets `taken` out of the topic. Each must be the first of its queue, because the
@@ -184,5 +198,23 @@ impl Ledger {
         let Lanes { names, group, hold_group, .. } = &self.lanes;
         let has_all = |known: Vec<String>| [&names.topic, &names.jobs, &names.dead].iter().all(|it| known.contains(it));
         has_all(group.topics()) && has_all(hold_group.topics())
+    }
+}
+
+/// Calls `visit` with each intact record at these offsets. Returns the ranges of offsets that could not be read.
+fn read_all(
+    mut records: Reader,
+    offsets: Range<u64>,
+    mut visit: impl FnMut(&StoredMessage) -> Result<()>,
+) -> Result<Vec<Range<u64>>> {
+    let (mut gaps, mut next) = (Vec::new(), offsets.start);
+    loop {
+        // Another process can have written newer records since the lane's end was read.
+        let record = next_intact(&mut records)?.filter(|record| record.queue_offset().get() < offsets.end);
+        let offset = record.as_ref().map_or(offsets.end, |record| record.queue_offset().get());
+        gaps.extend((offset > next).then_some(next..offset));
+        let Some(record) = record else { return Ok(gaps) };
+        visit(&record)?;
+        next = offset + 1;
     }
 }

@@ -11,6 +11,8 @@ use crate::lanes::{intact_at, next_intact};
 use crate::options::between;
 use crate::stamp::{JobState, Stamp};
 
+type Found = mqsilo::Result<StoredMessage>;
+
 impl Ledger {
     /// Returns the job with this id that is open or, failing that, the one that died or ended last.
     pub(crate) fn find(&self, store: &Store, id: &str) -> Result<Option<Job>> {
@@ -31,7 +33,7 @@ impl Ledger {
                 return Ok(Some(job));
             }
         }
-        let mut records = with_id(store, &names.jobs, id);
+        let mut records = self.with_id(store, &names.jobs, id);
         while let Some(message) = next_intact(&mut records)? {
             if let Some(job) = Job::of_record(message).filter(is_it) {
                 return (!job.state().is_kept()).then(|| with_contents(store, job)).transpose();
@@ -48,7 +50,7 @@ impl Ledger {
         if let Some(job) = self.newest_record(store, id)?.filter(|job| self.is_in_lane(job)) {
             return Ok(Some(job));
         }
-        let (mut appended, mut oldest) = (with_id(store, &self.lanes.names.topic, id), None);
+        let (mut appended, mut oldest) = (self.with_id(store, &self.lanes.names.topic, id), None);
         while let Some(job) = next_intact(&mut appended)?.map(Job::new) {
             if self.is_in_lane(&job) && !self.is_repeat(store, &job)? {
                 oldest = Some(job);
@@ -63,7 +65,7 @@ impl Ledger {
             return self.job_of(store, entry);
         }
         let names = &self.lanes.names;
-        let newest = next_intact(&mut with_id(store, &names.jobs, id))?.and_then(Job::of_record);
+        let newest = next_intact(&mut self.with_id(store, &names.jobs, id))?.and_then(Job::of_record);
         let ended = newest.filter(|job| !job.state().is_kept());
         let dead = self.find_in_lane(store, &names.dead, id, |_| true)?;
         Ok(ended.into_iter().chain(dead).max_by_key(|job| job.message.physical_offset()))
@@ -99,7 +101,7 @@ impl Ledger {
     }
 
     fn find_in_lane(&self, store: &Store, topic: &str, id: &str, is_it: impl Fn(&Job) -> bool) -> Result<Option<Job>> {
-        let mut found = with_id(store, topic, id);
+        let mut found = self.with_id(store, topic, id);
         while let Some(job) = next_intact(&mut found)?.map(|message| self.lanes.names.job_in(message)) {
             if self.is_in_lane(&job) && is_it(&job) {
                 return Ok(Some(job));
@@ -108,17 +110,23 @@ impl Ledger {
         Ok(None)
     }
 
+    /// Like [`all_with_id`], without the messages that are no part of this ledger.
+    fn with_id<'a>(&'a self, store: &'a Store, topic: &'a str, id: &'a str) -> impl Iterator<Item = Found> {
+        let is_known = |message: &StoredMessage| self.lanes.knows(self.lanes.names.place_of(message));
+        all_with_id(store, topic, id).filter(move |found| found.as_ref().map_or(true, is_known))
+    }
+
     fn is_in_lane(&self, job: &Job) -> bool {
         self.lanes.contains(self.lanes.names.place_of(&job.message))
     }
 
-    /// Returns the newest record that a job with this id got while it was open, or when it ran or was cancelled. Dead
+    /// Returns the newest record that a job with this id got while it was open, or when it ended. Dead
     /// letters do not hold their ids, so the records about them are left out.
     fn newest_record(&self, store: &Store, id: &str) -> Result<Option<Job>> {
-        let mut found = with_id(store, &self.lanes.names.jobs, id);
+        let mut found = self.with_id(store, &self.lanes.names.jobs, id);
         while let Some(message) = next_intact(&mut found)? {
             let record = Job::of_record(message);
-            if record.as_ref().is_some_and(|job| !matches!(job.state(), JobState::Dead | JobState::Discarded)) {
+            if record.as_ref().is_some_and(|job| !job.stamp.has_died()) {
                 return Ok(record);
             }
         }
@@ -146,11 +154,14 @@ impl Ledger {
         if self.is_in_lane(&record) || written_at > offset {
             return Ok(true);
         }
-        let Some(job) = self.find_closed(store, &id)?.filter(|job| job.message.physical_offset() < offset) else {
-            return Ok(false);
+        let Some(job) = self.find_closed(store, &id)? else { return Ok(false) };
+        let (waited, now) = (store.age_of(&appended.message)?, store.clock().wall());
+        let age = if job.message.physical_offset() < offset {
+            time_since_run(store, &job, now)?
+        } else {
+            // A record about a dead letter can be written long after its death, so only the stamp has that time.
+            job.stamp.has_died().then(|| between(job.stamp.since, now))
         };
-        let waited = store.age_of(&appended.message)?;
-        let age = time_since_run(store, &job, store.clock().wall())?;
         Ok(age.is_some_and(|age| age.saturating_sub(waited) < store.dedup_window()))
     }
 
@@ -182,7 +193,7 @@ fn with_contents(store: &Store, job: Job) -> Result<Job> {
 }
 
 /// Iterates over the messages of `topic` that belong to a job with this id, newest first.
-fn with_id<'a>(store: &'a Store, topic: &'a str, id: &'a str) -> impl Iterator<Item = mqsilo::Result<StoredMessage>> {
+fn all_with_id<'a>(store: &'a Store, topic: &'a str, id: &'a str) -> impl Iterator<Item = Found> {
     let has_id = move |message: &StoredMessage| message.uniq_key().as_deref() == Some(id);
     let mut found = store.find(topic, id).peekable();
     if found.peek().is_some_and(|first| first.as_ref().is_err_and(|error| error.kind() == ErrorKind::DiskFull)) {

@@ -9,10 +9,9 @@ use super::writing::Urgency;
 use super::{Ledger, MAX_BATCH_JOBS};
 use crate::Result;
 use crate::job::Job;
-use crate::lanes::{JOURNAL, LaneId, Place, REMOVALS};
+use crate::lanes::{JOURNAL, LaneId, Place, REMOVALS, REPLIES, TERMS};
 use crate::options::add_delay;
 use crate::record::Record;
-use crate::stamp::JobState;
 
 impl Ledger {
     /// Moves both groups past the messages that are no longer needed, so that the store can drop them.
@@ -132,6 +131,7 @@ impl Ledger {
                 // While a lane's position lags, the notes about the jobs that it has passed are still needed.
                 REMOVALS if !self.order.is_empty() => self.lanes.oldest_removal_note(|lane| lane.committed),
                 REMOVALS => self.lanes.oldest_removal_note(|lane| lane.next),
+                REPLIES | TERMS => None,
                 _ if self.order.is_empty() => Some(lane.next),
                 // A job that was taken out without a record must be found in its lane again after a crash.
                 _ => Some(first_body(id, lane.recorded).map_or(lane.next, |offset| offset.min(lane.next))),
@@ -151,7 +151,7 @@ impl Ledger {
         let has_expired = |since| add_delay(since, keep_for) <= now;
         let in_memory = self.active.dead().filter(|entry| has_expired(entry.stamp.since));
         for number in Vec::from_iter(in_memory.map(|entry| entry.stamp.number)) {
-            self.change(number, |entry| entry.stamp.state = JobState::Discarded);
+            self.change(number, |entry| entry.stamp = entry.stamp.discarded(now));
         }
         for _ in 0..MAX_BATCH_JOBS {
             if !self.lanes.peek(store, LaneId::Dead)?.is_some_and(|job: &Job| has_expired(job.stamp.since)) {

@@ -43,7 +43,7 @@ impl Ledger {
         self.requeue(jobs);
         self.flush(store)?;
         outcome?;
-        self.wheel_idle = now..self.departures(store, now)?.peek().map_or(Timestamp::MAX, |Reverse(first)| first.0);
+        self.wheel_idle = now..self.next_departure(store, now)?;
         Ok(self.wheel_idle.end)
     }
 
@@ -63,6 +63,10 @@ impl Ledger {
             departures.extend(self.departure_from(store, lane, now)?);
         }
         Ok((Timestamp::MAX, 0))
+    }
+
+    pub(super) fn next_departure(&mut self, store: &Store, now: Timestamp) -> Result<Timestamp> {
+        Ok(self.departures(store, now)?.peek().map_or(Timestamp::MAX, |Reverse(first)| first.0))
     }
 
     fn departures(&mut self, store: &Store, now: Timestamp) -> Result<BinaryHeap<Reverse<Departure>>> {

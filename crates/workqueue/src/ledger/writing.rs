@@ -4,7 +4,7 @@ use mqsilo::{Conflict, Group, Receipt, Store, StoredMessage, Transaction};
 
 use super::{Ledger, MAX_BATCH_JOBS, Pending, Taken};
 use crate::active::Entry;
-use crate::lanes::{JOURNAL, LaneId, Place, READY, REMOVALS, intact_at};
+use crate::lanes::{JOURNAL, LaneId, Place, READY, REMOVALS, TERMS, intact_at};
 use crate::record::{Record, is_record, note_bytes};
 use crate::stamp::{JobState, Stamp};
 use crate::{Error, Result, wheel};
@@ -244,20 +244,41 @@ impl Ledger {
     pub(super) fn commit(&self, transaction: Transaction<'_>, records: &[Record<'_>]) -> Result<Vec<Receipt>> {
         let names = &self.lanes.names;
         let (topic, queue_id) = names.queue_of(JOURNAL);
-        let transaction = transaction.if_next_offset(topic, queue_id, self.lanes.get(JOURNAL).map_or(0, |it| it.end));
-        Ok(transaction.append_all(records.iter().map(|record| record.message(names))).commit()?)
+        let journal_end = self.lanes.get(JOURNAL).map_or(0, |lane| lane.end);
+        let transaction = self.within_term(transaction).if_next_offset(topic, queue_id, journal_end);
+        let committed = transaction.append_all(records.iter().map(|record| record.message(names))).commit();
+        committed.map_err(|error| self.explain(error))
+    }
+
+    /// Makes `transaction` conflict if another instance of the queue has taken over.
+    pub(super) fn within_term<'a>(&'a self, transaction: Transaction<'a>) -> Transaction<'a> {
+        let (topic, queue_id) = self.lanes.names.queue_of(TERMS);
+        match self.term {
+            Some(term) => transaction.if_next_offset(topic, queue_id, term),
+            None => transaction,
+        }
+    }
+
+    /// Converts the error of a transaction [within the term](Self::within_term).
+    pub(super) fn explain(&self, error: mqsilo::Error) -> Error {
+        if self.is_conflict_in(TERMS, &error) { Error::standby() } else { error.into() }
     }
 
     /// Marks the ledger as stale if `error`, from a transaction that the caller has contributed to, may mean that the
     /// store differs from the memory.
     pub(super) fn note_failure(&mut self, error: &Error) {
         self.is_stale |= self.is_journal_conflict(error)
+            || error.is_standby()
             || error.kind() == crate::ErrorKind::Store(mqsilo::ErrorKind::OutcomeUnknown);
     }
 
     fn is_journal_conflict(&self, error: &Error) -> bool {
-        let conflict = error.store_error().and_then(mqsilo::Error::conflict);
-        matches!(conflict, Some(Conflict::NextOffset { topic, .. }) if *topic == self.lanes.names.jobs)
+        error.store_error().is_some_and(|error| self.is_conflict_in(JOURNAL, error))
+    }
+
+    fn is_conflict_in(&self, lane: LaneId, error: &mqsilo::Error) -> bool {
+        let Some(Conflict::NextOffset { topic, queue_id, .. }) = error.conflict() else { return false };
+        self.lanes.names.queue_of(lane) == (topic, *queue_id)
     }
 
     /// Returns true if a write failed with `error` only because a program has appended its own messages to the journal.

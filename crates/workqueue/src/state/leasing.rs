@@ -46,6 +46,7 @@ pub(crate) enum Ending<'a> {
 impl State {
     /// Leases an active job. Returns `None` if its message is lost.
     pub(super) fn lease(&mut self, number: u64, now: Now) -> Result<Option<(Arc<Job>, Ticket)>> {
+        self.renew_term_if_due()?;
         let Some(entry) = self.ledger.active.get(number) else { return Ok(None) };
         let Some(mut job) = self.ledger.job_of(&self.store, entry)? else {
             self.ledger.give_up(number, now.wall);
@@ -53,22 +54,28 @@ impl State {
         };
         let attempts = job.stamp.attempts.saturating_add(1);
         job.stamp = Stamp { state: JobState::Leased, attempts, since: now.wall, ..job.stamp };
-        // Under load, one move of the group in each millisecond is enough.
+        // Under load, one move of the group in each millisecond is enough. In a cluster, workers share the moves.
         let is_busy = std::mem::replace(&mut self.last_leased_at, now.wall) == now.wall;
-        self.ledger.change(number, |entry| entry.stamp = job.stamp).defers_move = is_busy;
-        self.ledger.flush(&self.store)?;
+        self.ledger.change(number, |entry| entry.stamp = job.stamp).defers_move = is_busy && self.role.is_none();
         self.ledger.note_lease(&job);
         self.last_serial += 1;
         let (job, serial, deadline) =
             (Arc::new(job), self.last_serial, now.steady.saturating_add(self.options.lease_time));
         // A lease can be left over if the ledger was loaded again after the job had been put back.
         self.forget_lease(number);
-        self.leases.insert(number, Held { serial, deadline, job: job.clone() });
-        self.deadlines.insert((deadline, number));
+        self.remember_lease(number, Held { serial, deadline, job: job.clone() });
+        self.batch.begun.push(number);
         Ok(Some((job, Ticket { number, serial })))
     }
 
-    fn forget_lease(&mut self, number: u64) -> Option<Held> {
+    pub(super) fn remember_lease(&mut self, number: u64, held: Held) {
+        if !self.is_standby() {
+            self.deadlines.insert((held.deadline, number));
+            self.leases.insert(number, held);
+        }
+    }
+
+    pub(super) fn forget_lease(&mut self, number: u64) -> Option<Held> {
         self.leases.remove(&number).inspect(|held| _ = self.deadlines.remove(&(held.deadline, number)))
     }
 
@@ -77,7 +84,10 @@ impl State {
     }
 
     /// Fails unless the lease is current, and its job has not been discarded.
-    fn check(&mut self, Ticket { number, serial }: Ticket, now: Now) -> Result<&mut Held> {
+    pub(super) fn check(&mut self, Ticket { number, serial }: Ticket, now: Now) -> Result<&mut Held> {
+        if self.is_acknowledging(Some(number)) {
+            self.settle_acknowledgements();
+        }
         if self.leases.get(&number).is_some_and(|held| held.serial == serial) && !self.is_leased(number) {
             self.forget_lease(number);
         }
@@ -104,9 +114,8 @@ impl State {
             self.ledger.turn_wheel(&self.store, now.wall)?;
         }
         self.change_ended(ticket.number, ending, Some(&job.message), now);
-        // If this fails, the ledger is loaded again, and the lease is then still valid unless the change was stored.
-        self.ledger.flush(&self.store)?;
-        self.forget_lease(ticket.number);
+        let held = self.forget_lease(ticket.number);
+        self.batch.ended.extend(held.map(|held| (ticket.number, held)));
         Ok(())
     }
 

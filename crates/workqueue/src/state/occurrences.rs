@@ -41,6 +41,17 @@ impl Occurrences {
         self.next.filter(|_| now.steady >= self.paused_until).unwrap_or(Timestamp::MAX)
     }
 
+    pub(super) fn is_empty(&self) -> bool {
+        self.by_name.is_empty()
+    }
+
+    /// Returns true if the active instance should have recorded a start or added an occurrence by `now`.
+    pub(super) fn is_any_due(&self, ledger: &Ledger, now: Timestamp) -> bool {
+        self.by_name.values().any(|Defined { job, .. }| {
+            ledger.progress_of(&job.name).is_none_or(|it| job.next_after(it.last).is_some_and(|next| next <= now))
+        })
+    }
+
     /// Makes the queue look at every job again, because the clock or the stored progress has changed.
     pub(super) fn reconsider(&mut self) {
         self.by_name.values_mut().for_each(|defined| defined.next = Timestamp::MIN);
@@ -53,15 +64,23 @@ impl Occurrences {
 }
 
 impl State {
-    pub(crate) fn recur(&mut self, job: Recurring, now: Now) -> Result<()> {
+    /// Defines a recurring job. On standby, the definition waits until this instance is active.
+    pub(crate) fn recur(&mut self, job: Recurring) -> Result<()> {
+        let now = self.options.now();
         self.ledger.check(&self.store, &NewJob::new(job.message.as_message()), now.wall)?;
         if job.next_after(now.wall).is_none() {
             return Err(Error::invalid(format!("the recurring job {:?} has no future occurrence", job.name)));
         }
         self.occurrences.by_name.insert(job.name.clone(), Defined { job, since: now.wall, next: Timestamp::MIN });
         self.occurrences.update_next();
-        self.add_occurrences(now);
         Ok(())
+    }
+
+    /// Forgets the definition of a recurring job. Returns false if there is none.
+    pub(crate) fn undefine(&mut self, name: &str) -> bool {
+        let was_defined = self.occurrences.by_name.remove(name).is_some();
+        self.occurrences.update_next();
+        was_defined
     }
 
     pub(crate) fn stop_recurring(&mut self, name: &str, now: Now) -> Result<bool> {
@@ -69,14 +88,12 @@ impl State {
         if is_stored {
             self.ledger.note_recurring(&self.store, name, None, None, now.wall)?;
         }
-        let was_defined = self.occurrences.by_name.remove(name).is_some();
-        self.occurrences.update_next();
-        Ok(is_stored || was_defined)
+        Ok(self.undefine(name) || is_stored)
     }
 
     /// Adds a bounded number of the occurrences that are due. A failure is only logged, since it must not keep the
     /// stored jobs from running.
-    pub(super) fn add_occurrences(&mut self, now: Now) {
+    pub(crate) fn add_occurrences(&mut self, now: Now) {
         if self.is_shut_down || self.occurrences.next_due(now) > now.wall {
             return;
         }

@@ -82,6 +82,39 @@ fn cancelling_frees_an_id_at_once_and_running_after_the_dedup_window() {
 }
 
 #[test]
+fn a_repeat_of_an_open_job_does_not_run_however_that_job_ends() {
+    for (way, ending) in (0..4).flat_map(|way| ["discard", "reject", "reject and discard"].map(|it| (way, it))) {
+        let mut rig = Rig::new(Options::new().max_in_memory(way & 1));
+        if way & 2 == 0 {
+            rig.queue.add(job("first")).unwrap();
+        } else {
+            rig.store.append(job("first")).unwrap();
+        }
+        rig.clock.advance(2 * DAY);
+        let lease = ending.starts_with("reject").then(|| rig.take().unwrap());
+        assert!(!rig.store.append(job("repeat")).unwrap().is_duplicate());
+        lease.into_iter().for_each(|lease| lease.reject("no").unwrap());
+        rig.clock.advance(2 * DAY);
+        if ending.ends_with("discard") {
+            assert_eq!(rig.queue.discard_all(&Filter::new()).unwrap(), 1);
+        }
+        rig.crash();
+        assert_eq!(rig.drain(), [""; 0], "{way} {ending}");
+    }
+}
+
+#[test]
+fn discarding_an_old_dead_letter_leaves_a_newer_job_with_its_id() {
+    let rig = Rig::new(Options::new());
+    rig.queue.add(job("first")).unwrap();
+    rig.take().unwrap().reject("no").unwrap();
+    rig.clock.advance(2 * DAY);
+    rig.store.append(job("second")).unwrap();
+    assert_eq!(rig.queue.discard_all(&Filter::new().state(JobState::Dead)).unwrap(), 1);
+    assert_eq!(rig.drain(), ["second"]);
+}
+
+#[test]
 fn a_repeat_that_waits_in_the_topic_is_neither_listed_nor_changed() {
     for is_first_appended in [false, true] {
         let rig = Rig::new(Options::new());

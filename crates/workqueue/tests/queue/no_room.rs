@@ -229,12 +229,15 @@ fn a_backlog_on_a_full_disk_is_worked_off_and_pruned() {
 fn the_first_jobs_can_die_or_be_put_off_without_keeping_a_disk_full() {
     let retained = small_files().retention(Retention::new().keep_bytes(2 * SEGMENT_BYTES));
     let mut rig = Rig::on(retained.background_threads(false), Options::new());
-    rig.disk.capacity.set((rig.store.path().to_owned(), 1 << 20)).unwrap();
+    rig.disk.capacity.set((rig.store.path().to_owned(), 3 << 19)).unwrap();
     let added = fill(&rig, &[7; 3000]);
-    rig.take().unwrap().reject("no").unwrap();
-    rig.take().unwrap().retry_after(DAY).unwrap();
-    assert_eq!(rig.drain().len(), added - 2);
-    for _ in 0..3 {
+    // These are all the jobs of the first two segments.
+    for _ in 0..21 {
+        rig.take().unwrap().reject("no").unwrap();
+        rig.take().unwrap().retry_after(DAY).unwrap();
+    }
+    assert_eq!(rig.drain().len(), added - 42);
+    for _ in 0..5 {
         rig.store.prune(&Retention::new().keep_bytes(0)).unwrap();
         rig.queue.tick().unwrap();
     }
@@ -243,7 +246,7 @@ fn the_first_jobs_can_die_or_be_put_off_without_keeping_a_disk_full() {
     assert_eq!((rig.drain().len(), rig.queue.shutdown(Duration::ZERO)), (added_again, true));
     rig.store.prune(&Retention::new().keep_bytes(0)).unwrap();
     rig.crash();
-    assert_eq!(rig.counts(), [0, 0, 1, 1]);
+    assert_eq!(rig.counts(), [0, 0, 21, 21]);
 }
 
 #[test]

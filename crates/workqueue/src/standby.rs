@@ -1,0 +1,92 @@
+//! Changes jobs from an instance that is on standby: stores a request, and waits for the active instance's reply.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use mqsilo::{Receipt, Transaction};
+
+use crate::lanes::{JOURNAL, Names, REPLIES, REQUESTS};
+use crate::request::{Request, read_reply};
+use crate::shared::{Shared, TICK};
+use crate::{Added, Committed, Error, NewJob, Result};
+
+/// A caller stops waiting for a reply once the queue has stood still for this many times the takeover time.
+const TAKEOVERS_TO_WAIT: u32 = 5;
+
+/// Commits `transaction` together with a request for each of `jobs`.
+pub(crate) fn add(shared: &Shared, transaction: Transaction<'_>, jobs: &[NewJob<'_>]) -> Result<Committed> {
+    let (stamps, group) = shared.inspect(|state| {
+        let (ledger, now) = (&state.ledger, shared.store.clock().wall());
+        let stamp_of = |job| Ok(ledger.check(&shared.store, job, now)?.text(None));
+        (jobs.iter().map(stamp_of).collect::<Result<Vec<_>>>(), ledger.lanes.group.clone())
+    });
+    let (stamps, replies) = (stamps?, Replies::from_now(shared));
+    let messages = jobs.iter().zip(&stamps).map(|(job, stamp)| job.stamped(replies.names.queue_of(REQUESTS), stamp));
+    let mut receipts = transaction.in_store_of(&group).append_all(messages).commit()?;
+    let requests = receipts.split_off(receipts.len() - jobs.len());
+    let counts = match replies.wait_for(&requests) {
+        // A job without an id is never a repeat, and the next active instance accepts it.
+        Err(_) if jobs.iter().all(|job| job.message.given_dedup_id().is_none()) => BTreeMap::new(),
+        counts => counts?,
+    };
+    let outcome = |(job, receipt): (&NewJob<'_>, &Receipt)| Added {
+        id: job.message.given_dedup_id().map_or_else(|| receipt.offset_msg_id().to_string(), str::to_owned),
+        is_repeat: receipt.is_duplicate() || counts.get(&receipt.queue_offset().get()) == Some(&0),
+    };
+    Ok(Committed { receipts, jobs: jobs.iter().zip(&requests).map(outcome).collect() })
+}
+
+/// Has the active instance carry out `request`, and returns how many jobs that has changed.
+pub(crate) fn ask(shared: &Shared, request: &Request) -> Result<u64> {
+    let (group, replies) = (shared.inspect(|state| state.ledger.lanes.group.clone()), Replies::from_now(shared));
+    let transaction = || shared.store.transaction().on_behalf_of(&group);
+    let receipts = request.with_message(&replies.names, |message| transaction().append(message).commit())?;
+    Ok(replies.wait_for(&receipts)?.into_values().sum())
+}
+
+/// The replies that are stored from some moment on.
+struct Replies<'a> {
+    shared: &'a Shared,
+    names: Names,
+    from: u64,
+    patience: Duration,
+}
+
+impl<'a> Replies<'a> {
+    fn from_now(shared: &'a Shared) -> Self {
+        let (names, takeover) = shared.inspect(|state| (state.ledger.lanes.names.clone(), state.takeover_after()));
+        let from = names.end_of(&shared.store, REPLIES);
+        Self { shared, names, from, patience: takeover.saturating_mul(TAKEOVERS_TO_WAIT) }
+    }
+
+    /// Returns the count in the reply to each of the `requests` that is no duplicate, by the request's offset.
+    fn wait_for(&self, requests: &[Receipt]) -> Result<BTreeMap<u64, u64>> {
+        let store = &self.shared.store;
+        let offsets = Vec::from_iter(requests.iter().filter(|it| !it.is_duplicate()).map(|it| it.queue_offset().get()));
+        let (topic, queue_id) = self.names.queue_of(REPLIES);
+        let (mut reader, mut counts) = (store.read(topic, queue_id, self.from), BTreeMap::new());
+        let (mut journal_end, mut moved_at) = (self.names.end_of(store, JOURNAL), Instant::now());
+        while counts.len() < offsets.len() {
+            if let Some(reply) = reader.next_timeout(TICK).transpose().map_err(unknown_outcome)? {
+                let answers = read_reply(&reply);
+                let has_passed = answers.last().is_some_and(|(offset, _)| Some(offset) >= offsets.last());
+                counts.extend(answers.into_iter().filter(|(offset, _)| offsets.binary_search(offset).is_ok()));
+                if has_passed && counts.len() < offsets.len() {
+                    return Err(unknown_outcome("the active instance could not read it"));
+                }
+            }
+            // A request that changes many jobs takes long, and writes to the journal meanwhile.
+            if std::mem::replace(&mut journal_end, self.names.end_of(store, JOURNAL)) != journal_end {
+                moved_at = Instant::now();
+            } else if moved_at.elapsed() > self.patience && counts.len() < offsets.len() {
+                return Err(unknown_outcome(format_args!("no instance has answered within {:?}", self.patience)));
+            }
+        }
+        Ok(counts)
+    }
+}
+
+fn unknown_outcome(cause: impl std::fmt::Display) -> Error {
+    let message = format!("the request to the work queue is stored, but its outcome is unknown: {cause}");
+    mqsilo::Error::new(mqsilo::ErrorKind::OutcomeUnknown, message).into()
+}
