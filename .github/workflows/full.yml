@@ -19,7 +19,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        part: [api, models, sweeps, harm, interop, backup, cluster, fuzz, miri, soak]
+        part: [api, builds, models, sweeps, harm, interop, backup, cluster, fuzz, miri, soak]
     steps:
       - uses: actions/checkout@v6
         with:

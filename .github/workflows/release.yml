@@ -13,7 +13,7 @@ jobs:
   build:
     strategy:
       matrix:
-        # `.ci/run` reads the targets from these lines. With musl a binary is static, and starts whatever the system's libc.
+        # `.ci/full` reads the targets from these lines. With musl a binary is static, and starts whatever the system's libc.
         include:
           - { runner: ubuntu-24.04, target: x86_64-unknown-linux-musl }
           - { runner: ubuntu-24.04-arm, target: aarch64-unknown-linux-musl }

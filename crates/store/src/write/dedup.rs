@@ -117,7 +117,7 @@ impl Repeats {
                 *original = Some(Original::Stored(member.ok_or_else(differs)?));
             }
         }
-        members.find(|member| !is_record_topic(&member.topic())).map_or(Ok(()), |_| Err(differs()))
+        members.find(|member| !is_record_topic(member.topic())).map_or(Ok(()), |_| Err(differs()))
     }
 
     /// Returns true if the write is a transaction whose dedup ids have all been stored before, so that none of its
