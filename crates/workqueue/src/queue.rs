@@ -66,7 +66,7 @@ impl Options {
         }
         if store.is_shared() {
             handle.spawn("mqsilo-requests", serving::keep_serving)?;
-        } else if let Err(cause) = serving::serve(&handle.shared) {
+        } else if let Err(cause) = serving::serve(&handle.shared, &mut None) {
             tracing::warn!(%cause, "a work queue could not serve the requests that are left from its cluster");
         }
         Ok(WorkQueue(Arc::new(handle)))
@@ -385,7 +385,8 @@ impl WorkQueue {
 /// Changing jobs.
 ///
 /// These methods fail if the store cannot be read or written, and each job has then either been changed or not. If the
-/// error is a lack of room, the changes hold while the queue is open, and are recorded once there is room.
+/// error is a lack of room, the changes hold while the queue is open, and are recorded once there is room. If a
+/// cluster's active instance fails during the call, the next one repeats it, and the result counts only its changes.
 #[allow(clippy::missing_errors_doc, reason = "the block's docs give them for all methods")]
 impl WorkQueue {
     /// Makes a job ready now, if it is a dead letter or is waiting for its due time. Returns false otherwise.
@@ -435,7 +436,7 @@ impl WorkQueue {
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        self.shared.end_upkeep();
+        self.shared.end_threads();
         self.threads.drain(..).for_each(|thread| drop(thread.join()));
         if let Err(cause) = self.shared.run(State::record_all)
             && cause.is_lack_of_room()

@@ -2,8 +2,6 @@
 //!
 //! A request to add a job is that job's message with a stamp. Any other request is a [`Request`].
 
-use std::borrow::Cow;
-
 use mqsilo::{Message, StoredMessage};
 
 use crate::Filter;
@@ -13,7 +11,8 @@ use crate::ledger::Action;
 /// The property that says what is requested.
 const REQUEST: &str = "MQSILO_REQUEST";
 const STOP_RECURRING: &str = "stop";
-/// The property of a reply. It has a word `<offset>=<count>` for each request that it answers.
+/// The property of a reply. Its value is the offset of the next request, and then a word `<offset>=<count>` for each
+/// request that was carried out.
 pub(crate) const REPLY: &str = "MQSILO_REPLY";
 
 #[derive(Debug)]
@@ -48,14 +47,17 @@ impl Request {
     }
 }
 
-pub(crate) fn reply_text(answers: &[Answer]) -> String {
-    Vec::from_iter(answers.iter().map(|(offset, count)| format!("{offset}={count}"))).join(" ")
+pub(crate) fn reply_text(next: u64, answers: &[Answer]) -> String {
+    answers.iter().fold(next.to_string(), |text, (offset, count)| format!("{text} {offset}={count}"))
 }
 
-pub(crate) fn read_reply(reply: &StoredMessage) -> Vec<Answer> {
+/// Returns the offset of the next request, and the answers.
+pub(crate) fn read_reply(reply: &StoredMessage) -> Option<(u64, Vec<Answer>)> {
     let parse = |word: &str| {
         let (offset, count) = word.split_once('=')?;
         offset.parse().ok().zip(count.parse().ok())
     };
-    reply.property(REPLY).unwrap_or(Cow::Borrowed("")).split(' ').filter_map(parse).collect()
+    let text = reply.property(REPLY)?;
+    let mut words = text.split(' ');
+    Some((words.next()?.parse().ok()?, words.filter_map(parse).collect()))
 }

@@ -1,7 +1,7 @@
 //! The state that a work queue's handles, leases and upkeep thread share, and the events on which they wait.
 
 use std::pin::Pin;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::{Context, Wake, Waker};
 use std::time::{Duration, Instant};
@@ -42,6 +42,7 @@ pub(crate) struct Shared {
     joining: Option<AtomicUsize>,
     /// Notified when a request may have been stored, or the thread that serves requests must exit.
     pub(crate) requests: Arc<WorkSignal>,
+    is_dropped: AtomicBool,
 }
 
 pub(crate) type Arrival = Pin<Box<dyn Future<Output = ()> + Send>>;
@@ -99,6 +100,7 @@ impl Shared {
             can_wait: store.writes_can_wait(),
             joining: store.is_shared().then(AtomicUsize::default),
             requests: Arc::default(),
+            is_dropped: AtomicBool::new(false),
         })
     }
 
@@ -133,6 +135,8 @@ impl Shared {
         self.lock_to_join_after(|| {})
     }
 
+    /// Like [`lock_to_join`](Self::lock_to_join), but others already leave their changes to this thread while it does
+    /// `work`. So `work` must not wait for a batch to be recorded, which would deadlock.
     fn lock_to_join_after(&self, work: impl FnOnce()) -> MutexGuard<'_, Guarded> {
         self.joining.iter().for_each(|count| _ = count.fetch_add(1, Ordering::SeqCst));
         work();
@@ -180,6 +184,7 @@ impl Shared {
     pub(crate) fn take(&self, will_wait: bool) -> Joined<Step> {
         let mut guarded = self.lock_to_join();
         let Guarded { state, arrival, .. } = &mut *guarded;
+        let is_searching = !state.is_shut_down && !state.is_standby();
         let outcome = if state.is_shut_down {
             Err(Error::new(ErrorKind::ShutDown, "the work queue has been shut down"))
         } else if state.is_standby() {
@@ -198,7 +203,9 @@ impl Shared {
             Step::Idle => self.check_open().map(|()| step),
             step => Ok(step),
         });
-        let recording = self.record_or_postpone(state);
+        // Without a step, the ledger can be stale, and still have changes whose callers were told that they had failed.
+        let has_changes = is_searching || state.has_postponed();
+        let recording = if has_changes { self.record_or_postpone(state) } else { Recording::Done(Ok(true)) };
         match outcome {
             Ok(Step::Leased(..) | Step::Unfinished) => self.wake_others(guarded),
             Err(ref error) if !(error.is_standby() || error.is_outage()) => self.wake_others(guarded),
@@ -283,14 +290,16 @@ impl Shared {
         self.tasks.close();
     }
 
-    pub(crate) fn end_upkeep(&self) {
+    pub(crate) fn end_threads(&self) {
+        self.is_dropped.store(true, Ordering::SeqCst);
         lock(&self.guarded).next_upkeep = None;
         self.tasks.wake_up.notify(1);
         self.requests.0.notify(1);
     }
 
-    pub(crate) fn has_upkeep(&self) -> bool {
-        lock(&self.guarded).next_upkeep.is_some()
+    /// Returns true once the last handle of the queue has been dropped.
+    pub(crate) fn is_dropped(&self) -> bool {
+        self.is_dropped.load(Ordering::SeqCst)
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use mqsilo::{Receipt, Transaction};
 
-use crate::lanes::{JOURNAL, Names, REPLIES, REQUESTS};
+use crate::lanes::{JOURNAL, Names, REPLIES, REQUESTS, TERMS};
 use crate::request::{Request, read_reply};
 use crate::shared::{Shared, TICK};
 use crate::{Added, Committed, Error, NewJob, Result};
@@ -27,7 +27,7 @@ pub(crate) fn add(shared: &Shared, transaction: Transaction<'_>, jobs: &[NewJob<
     let counts = match replies.wait_for(&requests) {
         // A job without an id is never a repeat, and the next active instance accepts it.
         Err(_) if jobs.iter().all(|job| job.message.given_dedup_id().is_none()) => BTreeMap::new(),
-        counts => counts?,
+        counts => counts?.ok_or_else(unreadable)?,
     };
     let outcome = |(job, receipt): (&NewJob<'_>, &Receipt)| Added {
         id: job.message.given_dedup_id().map_or_else(|| receipt.offset_msg_id().to_string(), str::to_owned),
@@ -41,7 +41,7 @@ pub(crate) fn ask(shared: &Shared, request: &Request) -> Result<u64> {
     let (group, replies) = (shared.inspect(|state| state.ledger.lanes.group.clone()), Replies::from_now(shared));
     let transaction = || shared.store.transaction().on_behalf_of(&group);
     let receipts = request.with_message(&replies.names, |message| transaction().append(message).commit())?;
-    Ok(replies.wait_for(&receipts)?.into_values().sum())
+    Ok(replies.wait_for(&receipts)?.ok_or_else(unreadable)?.into_values().sum())
 }
 
 /// The replies that are stored from some moment on.
@@ -59,31 +59,35 @@ impl<'a> Replies<'a> {
         Self { shared, names, from, patience: takeover.saturating_mul(TAKEOVERS_TO_WAIT) }
     }
 
-    /// Returns the count in the reply to each of the `requests` that is no duplicate, by the request's offset.
-    fn wait_for(&self, requests: &[Receipt]) -> Result<BTreeMap<u64, u64>> {
+    /// Returns the count in the reply to each of the `requests` that is no duplicate, by the request's offset. Returns
+    /// `None` if the active instance has passed over any of them.
+    fn wait_for(&self, requests: &[Receipt]) -> Result<Option<BTreeMap<u64, u64>>> {
         let store = &self.shared.store;
         let offsets = Vec::from_iter(requests.iter().filter(|it| !it.is_duplicate()).map(|it| it.queue_offset().get()));
         let (topic, queue_id) = self.names.queue_of(REPLIES);
         let (mut reader, mut counts) = (store.read(topic, queue_id, self.from), BTreeMap::new());
-        let (mut journal_end, mut moved_at) = (self.names.end_of(store, JOURNAL), Instant::now());
-        while counts.len() < offsets.len() {
-            if let Some(reply) = reader.next_timeout(TICK).transpose().map_err(unknown_outcome)? {
-                let answers = read_reply(&reply);
-                let has_passed = answers.last().is_some_and(|(offset, _)| Some(offset) >= offsets.last());
-                counts.extend(answers.into_iter().filter(|(offset, _)| offsets.binary_search(offset).is_ok()));
-                if has_passed && counts.len() < offsets.len() {
-                    return Err(unknown_outcome("the active instance could not read it"));
-                }
-            }
-            // A request that changes many jobs takes long, and writes to the journal meanwhile.
-            if std::mem::replace(&mut journal_end, self.names.end_of(store, JOURNAL)) != journal_end {
-                moved_at = Instant::now();
-            } else if moved_at.elapsed() > self.patience && counts.len() < offsets.len() {
+        // The active instance writes to one of these lanes even while a request takes long.
+        let activity = || self.names.end_of(store, JOURNAL) + self.names.end_of(store, TERMS);
+        let (mut last_activity, mut active_at, mut next_request) = (activity(), Instant::now(), 0);
+        while offsets.last().is_some_and(|&last| last >= next_request) {
+            if std::mem::replace(&mut last_activity, activity()) != last_activity {
+                active_at = Instant::now();
+            } else if active_at.elapsed() > self.patience {
                 return Err(unknown_outcome(format_args!("no instance has answered within {:?}", self.patience)));
             }
+            let reply = reader.next_timeout(TICK).transpose().map_err(unknown_outcome)?;
+            if let Some((next, answers)) = reply.as_ref().and_then(read_reply) {
+                next_request = next;
+                counts.extend(answers.into_iter().filter(|(offset, _)| offsets.binary_search(offset).is_ok()));
+            }
         }
-        Ok(counts)
+        Ok(Some(counts).filter(|counts| counts.len() == offsets.len()))
     }
+}
+
+fn unreadable() -> Error {
+    let message = "the active instance of the work queue could not read the request, and has passed over it";
+    mqsilo::Error::new(mqsilo::ErrorKind::Damaged, message).into()
 }
 
 fn unknown_outcome(cause: impl std::fmt::Display) -> Error {

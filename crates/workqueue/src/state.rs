@@ -141,7 +141,7 @@ impl State {
         }
         if !self.has_postponed() {
             self.reload_if_stale(now)?;
-            if !self.leases.is_empty() {
+            if self.is_at_work() {
                 self.renew_term_if_due()?;
             }
         }

@@ -220,3 +220,22 @@ fn futures_share_their_writes_too() {
     assert_eq!(queue.counts().unwrap(), mqsilo_workqueue::Counts::default());
     assert!(store.read_topic(mqsilo::CLUSTER_TOPIC).count() < 40);
 }
+
+#[test]
+fn without_a_majority_no_instance_answers_from_old_knowledge_and_no_second_one_becomes_active() {
+    let mut rig = Rig::new(3);
+    (1..=2).for_each(|node| {
+        rig.stop(node);
+        let config = rig.config(node).timeout(Duration::from_millis(300));
+        rig.nodes.insert(node, mqsilo_cluster::Node::start(config).unwrap());
+    });
+    let open = |node| eventually("a queue opens", || quick().open(&rig.store(node), "jobs", "workers").ok());
+    let (active, standby) = (open(1), open(2));
+    eventually("a job is stored", || rig.store(2).append(Message::new("jobs", "").dedup_id("id")).ok());
+    rig.store(1);
+    rig.stop(3);
+    rig.stop(1);
+    assert!(active.cancel("unknown").is_err());
+    assert!(standby.take_timeout(Duration::from_secs(2)).unwrap().is_none());
+    assert_eq!((standby.is_active(), standby.counts().unwrap().ready), (false, 1));
+}

@@ -55,7 +55,7 @@ impl Ledger {
         let mut receipts =
             outcome.map_err(|error| self.explain(error)).inspect_err(|error| self.note_failure(error))?;
         let note = receipts.pop().filter(|note| !note.is_duplicate()).map(|note| Place::of_receipt(JOURNAL, &note));
-        // A note behind unknown records leaves the journal's end as it is, so that the next write finds them.
+        // If another program has written to the journal, keep the old end, so that the next write conflicts.
         if let Some(place) = note.filter(|note| note.offset == self.lanes.lane(JOURNAL).end) {
             self.note_append(place);
         }

@@ -22,7 +22,7 @@ pub(crate) enum Served {
 }
 
 impl Ledger {
-    /// Serves one batch of the oldest requests, as far as they add jobs.
+    /// Accepts one batch of the new jobs at the front of the requests. If the first request is of another kind, returns it.
     pub(crate) fn serve(&mut self, store: &Store, now: Timestamp) -> Result<Served> {
         let (from, end) = (self.first_request(), self.lanes.names.end_of(store, REQUESTS));
         if from >= end {
@@ -42,18 +42,17 @@ impl Ledger {
                         return Ok(Served::UpTo(offset, request));
                     }
                     tracing::warn!(offset, "a work queue passes over a request that it does not understand");
-                    return self.reply(store, (offset, 0)).map(|()| Served::Some);
+                    return self.answer(store, offset + 1, &[], &[]).map(|()| Served::Some);
                 }
             }
         }
-        // If all the requests are damaged, a reply to the offset after them shows their senders that none will come.
-        let outcome =
-            if jobs.is_empty() { self.answer(store, end, &[(end, 0)], &[]) } else { self.accept(store, jobs, now) };
+        // If all the requests are damaged, a reply without answers shows their senders that none will come.
+        let outcome = if jobs.is_empty() { self.answer(store, end, &[], &[]) } else { self.accept(store, jobs, now) };
         outcome.map(|()| Served::Some)
     }
 
     /// Returns the offset of the oldest request that has no reply.
-    pub(crate) fn first_request(&self) -> u64 {
+    fn first_request(&self) -> u64 {
         self.lanes.get(REQUESTS).map_or(0, |lane| lane.next)
     }
 
@@ -98,7 +97,7 @@ impl Ledger {
             };
             records.push(record.about(id, None));
         }
-        records.push(Record::new(REPLIES, REPLY, reply_text(answers)));
+        records.push(Record::new(REPLIES, REPLY, reply_text(next, answers)));
         let transaction = self.advance(store.transaction(), REQUESTS, next);
         let receipts = self.commit(transaction, &records).inspect_err(|error| {
             self.is_stale |= !error.is_lack_of_room();

@@ -250,6 +250,14 @@ impl Ledger {
         committed.map_err(|error| self.explain(error))
     }
 
+    /// Fails if another instance of the queue has taken over, even if this node has not heard of that yet.
+    pub(crate) fn confirm_term(&mut self, store: &Store) -> Result<()> {
+        if self.term.is_some() {
+            self.commit(store.transaction(), &[]).inspect_err(|error| self.note_failure(error))?;
+        }
+        Ok(())
+    }
+
     /// Makes `transaction` conflict if another instance of the queue has taken over.
     pub(super) fn within_term<'a>(&'a self, transaction: Transaction<'a>) -> Transaction<'a> {
         let (topic, queue_id) = self.lanes.names.queue_of(TERMS);

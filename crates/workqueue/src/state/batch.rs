@@ -104,7 +104,8 @@ impl State {
         self.batch.submitted.iter().any(|it| number.is_none_or(|number| it.stamp.number == number))
     }
 
-    /// Waits for the acknowledgements that are on their way. That must happen before the ledger writes anything else.
+    /// Waits for the acknowledgements that are on their way. The ledger can write nothing else before that, because
+    /// it does not know where the journal will end.
     pub(super) fn settle_acknowledgements(&mut self) {
         for Submitted { stamp, receipts, outcome } in std::mem::take(&mut self.batch.submitted) {
             let receipts = self.ledger.note_acknowledgement(stamp, pollster::block_on(receipts));

@@ -8,7 +8,7 @@
 use std::hash::{BuildHasher, RandomState};
 use std::time::{Duration, Instant};
 
-use mqsilo::Conflict;
+use mqsilo::{Conflict, Retention};
 
 use super::State;
 use crate::lanes::{Place, REQUESTS, TERMS, next_intact};
@@ -30,6 +30,8 @@ pub(super) struct Role {
     /// A random name for this instance.
     instance: String,
     renewed_at: Instant,
+    /// True while this instance carries out a request, which can take long without any write.
+    is_serving: bool,
     /// When a worker last asked this instance for a job while it was on standby.
     asked_at: Option<Instant>,
     loaded_at: Instant,
@@ -59,6 +61,7 @@ impl Role {
         Self {
             instance: format!("{:016x}", RandomState::new().hash_one(())),
             renewed_at: now,
+            is_serving: false,
             asked_at: None,
             loaded_at: now,
             terms_end: Sighting(0, now),
@@ -100,7 +103,16 @@ impl State {
         }
     }
 
-    /// Makes a newly opened queue active, if no other instance is or the store rules the others out.
+    pub(crate) fn set_serving(&mut self, is_serving: bool) {
+        self.role.iter_mut().for_each(|role| role.is_serving = is_serving);
+    }
+
+    /// Returns true if the other instances must keep hearing from this one.
+    pub(super) fn is_at_work(&self) -> bool {
+        self.role.as_ref().is_some_and(|role| role.is_serving || !self.leases.is_empty())
+    }
+
+    /// Makes a newly opened queue active, if no other instance is, or if its store comes from `Node::lead`.
     pub(super) fn claim_if_vacant(&mut self) -> Result<()> {
         let end = self.terms_end();
         if self.is_standby() && (self.store.is_leading() || self.note_before(end)?.as_deref() == Some(VACANT)) {
@@ -126,18 +138,34 @@ impl State {
         let (silence, request_age) = (role.terms_end.see(end), role.request.see(request));
         let is_silent = is_vacant || silence >= takeover;
         let has_workers = !is_shut_down && role.asked_at.is_some_and(|time| time.elapsed() < takeover);
-        let is_request_stuck = request.is_some() && (is_vacant || request_age >= grace);
-        let holds_retention = silence >= TAKE_OVER_FOR_RETENTION_AFTER && !self.store.held_range().is_empty();
+        // An instance that has been shut down leaves the request to any other that is there.
+        let patience = if is_shut_down {
+            2 * grace
+        } else if is_vacant {
+            Duration::ZERO
+        } else {
+            grace
+        };
+        let is_request_stuck = request.is_some() && request_age >= patience;
 
         let has_work = is_silent && !is_shut_down && self.has_work(has_workers)?;
+        let holds_retention = silence >= TAKE_OVER_FOR_RETENTION_AFTER && !is_shut_down && self.holds_retention()?;
         let Some(role) = &mut self.role else { return Ok(()) };
         // The instance that is active may be idle, and about to notice the same job.
-        let is_work_stuck = (role.has_work.see(has_work) >= grace || is_vacant) && has_work;
+        let is_work_stuck = role.has_work.see(has_work) >= patience && has_work;
         if is_silent && (is_request_stuck || is_work_stuck || holds_retention) {
+            // If the attempt fails, wait for a full silence again, so that this instance can be read meanwhile.
+            role.terms_end = Sighting(end, Instant::now());
             self.claim(end);
-            self.run(|_, _| Ok(()))?;
+            self.run(|_, _| Ok(())).inspect_err(|_| self.go_on_standby())?;
         }
         Ok(())
+    }
+
+    fn holds_retention(&self) -> Result<bool> {
+        let held = self.store.held_range();
+        let holder = || self.store.prune_plan(&Retention::new().drop_before(held.end)).map(|plan| plan.held_by);
+        Ok(!held.is_empty() && holder()?.as_deref() == Some(self.ledger.lanes.group.name()))
     }
 
     fn has_work(&mut self, has_workers: bool) -> Result<bool> {
@@ -204,8 +232,10 @@ impl State {
     }
 
     fn go_on_standby(&mut self) {
-        tracing::info!(group = self.ledger.lanes.group.name(), "this instance of the work queue goes on standby");
-        (self.ledger.term, self.ledger.is_stale) = (None, true);
+        if self.ledger.term.take().is_some() {
+            tracing::info!(group = self.ledger.lanes.group.name(), "this instance of the work queue goes on standby");
+        }
+        self.ledger.is_stale = true;
         self.leases.clear();
         self.deadlines.clear();
     }
