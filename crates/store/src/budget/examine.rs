@@ -232,12 +232,14 @@ fn oldest_kept(store: &WritableParts, budget: Budget) -> Result<Option<(Physical
     Ok(held.into_iter().chain(without_group).min_by_key(|&(offset, _)| offset))
 }
 
-/// Returns the offset and the topic of the oldest message among the topics that no group reads.
-fn oldest_without_group(store: &WritableParts) -> Result<Option<(PhysicalOffset, String)>> {
+/// Returns the offset and the topic of the oldest message among the topics that no group reads. A cluster's own
+/// records are not messages in that sense.
+pub(crate) fn oldest_without_group(store: &WritableParts) -> Result<Option<(PhysicalOffset, String)>> {
     let WritableParts { view, positions, .. } = store;
     let read: BTreeSet<_> = positions.all()?.into_keys().map(|it| it.topic().to_owned()).collect();
     let mut oldest: Option<(PhysicalOffset, String)> = None;
-    for (topic, _, queue) in view.catalog.queues().into_iter().filter(|(topic, ..)| !read.contains(&**topic)) {
+    let is_unread = |topic: &str| !read.contains(topic) && topic != crate::CLUSTER_TOPIC;
+    for (topic, _, queue) in view.catalog.queues().into_iter().filter(|(topic, ..)| is_unread(topic)) {
         if let Some(offset) = first_unread(view, &queue, None)?
             && oldest.as_ref().is_none_or(|(oldest, _)| offset < *oldest)
         {
