@@ -14,6 +14,9 @@ pub(crate) const NODE_FILE: &str = "node.json";
 /// The name of a marker file in node 1's directory. It is created once the cluster has been founded, so that node 1
 /// never founds it again.
 pub(crate) const FOUNDED_FILE: &str = "founded";
+/// A file that is created with node 1's directory, and deleted when the cluster is founded. It lies where the node's
+/// data will be, so that it does not return with the settings when a disk is replaced.
+pub(crate) const NEW_CLUSTER_FILE: &str = "data/new-cluster";
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
 /// The contents of a node's configuration file, `node.json`.
@@ -30,7 +33,8 @@ pub(crate) struct NodeFile {
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) brings_store: bool,
     pub(crate) tls: bool,
-    /// The address of each node by number, as of the time when this file was written.
+    /// The address of each node by number. The node announces its own address to the others, and tries theirs beside
+    /// those that the cluster has recorded.
     pub(crate) nodes: BTreeMap<u32, String>,
 }
 
@@ -42,6 +46,8 @@ pub struct Config {
     pub(crate) file: NodeFile,
     pub(crate) options: Options,
     pub(crate) timeout: Duration,
+    pub(crate) election_timeout: Duration,
+    pub(crate) scrub_interval: Duration,
     pub(crate) raft_log_bytes: u64,
 }
 
@@ -54,14 +60,22 @@ impl Config {
     pub fn read(dir: impl AsRef<Path>) -> Result<Self> {
         let dir = dir.as_ref().to_owned();
         let file = read_json(&dir.join(NODE_FILE), "name a node's directory, as `mqsilo cluster init` makes them")?;
-        Ok(Self { dir, file, options: Options::new(), timeout: Duration::from_secs(5), raft_log_bytes: 256 << 20 })
+        Ok(Self {
+            dir,
+            file,
+            options: Options::new(),
+            timeout: Duration::from_secs(5),
+            election_timeout: Duration::from_millis(600),
+            scrub_interval: Duration::from_secs(5),
+            raft_log_bytes: 256 << 20,
+        })
     }
 
-    /// Takes the retention, the dedup window and the file sizes from `options`. Give every node the same options.
+    /// Takes the retention, the dedup window, the disk budget, the clock and the file sizes from `options`.
     ///
-    /// The leader's retention applies to all nodes, and the file sizes are used only by the first node of a new
-    /// cluster. All other options keep their defaults, so that each node writes the same bytes. A node with a disk
-    /// budget refuses to start.
+    /// The first three are requests. Each becomes one of the cluster's [`Settings`](crate::Settings) when a majority of
+    /// the voters asks for the same new value, and no voter asks for another. The file sizes are used only by the first
+    /// node of a new cluster. All other options keep their defaults, so that each node writes the same bytes.
     pub fn options(self, options: Options) -> Self {
         Self { options, ..self }
     }
@@ -69,6 +83,21 @@ impl Config {
     /// Sets how long a write or a barrier waits for a majority. The default is 5 seconds.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
+    }
+
+    /// Sets for how long a node trusts a silent leader: 600 milliseconds by default, and from 40 milliseconds to an
+    /// hour. Writes resume about twice that time after a leader has failed.
+    ///
+    /// The timeouts of requests between nodes follow from it. Give every node the same value, of at least five round
+    /// trips. Slow disks need no higher value, because the nodes measure their syncs and wait longer by themselves.
+    pub fn election_timeout(self, election_timeout: Duration) -> Self {
+        Self { election_timeout, ..self }
+    }
+
+    /// Sets the shortest pause between two background checks of the node's files. The default is 5 seconds. A node with
+    /// a large store pauses for longer, so that the checks take about one percent of its time.
+    pub fn scrub_interval(self, scrub_interval: Duration) -> Self {
+        Self { scrub_interval, ..self }
     }
 
     /// Sets how much of the Raft log is kept for nodes that lag. The default is 256 MiB. A node that lags further needs

@@ -40,3 +40,16 @@ pub(crate) fn outcome_lost_in_snapshot() -> Error {
 pub(crate) fn replaced() -> Error {
     Error::new(ErrorKind::Closed, "a snapshot has taken this store's place; ask the node for its store again")
 }
+
+/// Returns true if a node that has stopped because of `cause` opens its files again by itself.
+pub(crate) fn is_curable(cause: &Error) -> bool {
+    matches!(cause.kind(), ErrorKind::Damaged | ErrorKind::DiskFull)
+}
+
+/// Returns the error for the users of a store whose node has stopped because of `cause`.
+pub(crate) fn for_callers(cause: &Error) -> Error {
+    if !is_curable(cause) {
+        return cause.clone();
+    }
+    Error::new(ErrorKind::Closed, format_args!("the node is healing; ask it for its store again ({cause})"))
+}

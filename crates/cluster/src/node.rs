@@ -1,28 +1,21 @@
 //! The public interface through which an application runs a cluster node.
 
 use std::fmt;
-use std::net::TcpListener;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use mqsilo::{ChangeRecord, Error, Relay, Result, Store, WriteRecord};
-use tokio::runtime::{self, Handle};
 
-use crate::config::FOUNDED_FILE;
-use crate::error::{failed, invalid, stopped};
+use crate::admin::{DEFAULT_TIMEOUT, survey};
+use crate::error::{failed, is_curable, stopped, unavailable};
 use crate::member::proposer;
 use crate::member::relay::{ToCluster, wait};
-use crate::member::run::{self, ThreadSetup};
 use crate::member::shared::Shared;
-use crate::net::link::Dialer;
-use crate::net::tls::Credentials;
-use crate::state::directory::Directory;
+use crate::member::supervisor::{self, Life, Phase};
 use crate::state::lock;
-use crate::state::proposals::Proposals;
-use crate::state::startup::{self, Opened};
-use crate::types::MAX_CALL_BYTES;
-use crate::{Config, Status};
+use crate::{Config, Health, Status};
 
 const LOOK_FOR_LEAD_EVERY: Duration = Duration::from_millis(20);
 /// The longest time that a shutdown waits for outstanding writes. A separate limit is needed because the write timeout
@@ -33,19 +26,17 @@ const DRAIN_WITHIN: Duration = Duration::from_secs(60);
 ///
 /// Dropping a node [shuts it down](Self::shutdown). An error during that shutdown is only logged.
 pub struct Node {
-    /// The node's threads and its directory lock, or `None` once the node has been shut down.
-    running: Mutex<Option<Running>>,
-    shared: Weak<Shared>,
+    /// The node's thread, or `None` once the node has been shut down.
+    thread: Mutex<Option<JoinHandle<Result<()>>>>,
+    life: Arc<Life>,
     handles: Arc<Handles>,
-    runtime: Handle,
-    last_status: Status,
 }
 
-struct Running {
-    shared: Arc<Shared>,
-    thread: JoinHandle<Result<()>>,
-    syncing: JoinHandle<()>,
-    _lock: segment::Lock,
+/// What a call does if it finds the node healing, with its files closed.
+#[derive(Clone, Copy, PartialEq)]
+enum WhileHealing {
+    Wait,
+    Fail,
 }
 
 /// The store handles that `Node::store` and `Node::lead` last returned. They are returned again while valid, because a
@@ -89,55 +80,16 @@ impl CachedHandle {
 impl Node {
     /// Checks the node's files and starts the node, which then connects to the other nodes by itself.
     ///
-    /// The check reads the whole store. If the files are damaged, the node sets them aside and gets the data from the
+    /// The check reads the whole store. If the files are damaged, the node repairs or replaces them with data from the
     /// other nodes. A new cluster starts working once all of its nodes have been started.
     ///
     /// # Errors
-    /// Fails if the settings or certificates are invalid, the address or the store is in use, the cluster's first store
-    /// is missing, the store spans file systems, or the disk fails.
+    /// Fails if the settings or certificates are invalid, the address or the store is in use, the store spans file
+    /// systems, or the disk fails. If the cluster's first store is missing, a sole node fails here, and one of several
+    /// [fails](Self::failure) once it has found the others empty.
     pub fn start(config: Config) -> Result<Self> {
-        let directory = Directory { store: std::path::absolute(config.store_dir()).map_err(invalid)? };
-        let Config { dir, file, options, timeout, raft_log_bytes } = config;
-        let founded_marker = dir.join(FOUNDED_FILE);
-        if file.brings_store {
-            startup::check_first_store(&directory, &founded_marker)?;
-        }
-        let member = options.for_member(MAX_CALL_BYTES);
-        let (options, retention, dedup_window) =
-            member.ok_or_else(|| invalid("a cluster cannot have a disk budget"))?;
-        let credentials = file.tls.then(|| Credentials::read(&dir)).transpose()?;
-        let listener = listen(&file.listen, file.tls)?;
-        let tls = credentials.as_ref().map(Credentials::acceptor).transpose()?;
-        let dialer = Dialer::new(&file.cluster, credentials.as_ref())?;
-        let Opened { raft_id, log, syncing, replica, lost, lock: directory_lock } =
-            startup::open(directory, file.node, options)?;
-
-        let last_number = replica.mark().unwrap_or_default().ticket_of(file.node).number;
-        let shared = Arc::new(Shared {
-            proposals: Proposals::new(file.node, timeout, dedup_window, last_number).into(),
-            founded_marker,
-            file,
-            raft_id,
-            timeout,
-            lost,
-            dialer,
-            replica: replica.into(),
-            raft: Default::default(),
-            has_heard_of_cluster: Default::default(),
-            ended: Default::default(),
-            changing_members: Default::default(),
-            receiving_snapshot: Default::default(),
-            links: Default::default(),
-        });
-        let setup = ThreadSetup { listener, tls, log, raft_log_bytes, retention };
-        let (runtime, thread) = spawn(shared.clone(), setup)?;
-        Ok(Self {
-            shared: Arc::downgrade(&shared),
-            last_status: shared.status(),
-            running: Mutex::new(Some(Running { shared, thread, syncing, _lock: directory_lock })),
-            handles: Arc::default(),
-            runtime,
-        })
+        let (life, thread) = supervisor::start(config)?;
+        Ok(Self { thread: Mutex::new(Some(thread)), life, handles: Arc::default() })
     }
 
     /// Returns the node's store. A new node blocks, without a timeout, until it has received the cluster's data.
@@ -145,11 +97,11 @@ impl Node {
     /// Reads are local, and see this node's own writes. Each write returns once a majority has synced it, so
     /// [`sync`](Store::sync) has nothing to do.
     ///
-    /// If the node lags so far that it needs a snapshot, the returned store is closed. Its writes, its waiting readers
+    /// If the node has to heal, or needs a snapshot, the returned store is closed. Its writes, its waiting readers
     /// and the [`barrier`](Self::barrier) then fail with [`Closed`](mqsilo::ErrorKind::Closed), and other reads see
     /// nothing new. Call this method again to get the new store.
     ///
-    /// Conditions and dedup ids are decided in the order of the Raft log, and timestamps come from the leader's clock.
+    /// Conditions and dedup ids are decided in the order of the Raft log, and timestamps follow the majority's clocks.
     /// Reads never show a write that could be undone, so `durable_only` is not needed; it would wait for this node's
     /// own sync. A `commit_later` is sent at once, and can be lost while there is no majority. Deleting a topic also
     /// ends its subscriptions if it has no message. Each transaction ends with a message in the topic `MQSILO_CLUSTER`,
@@ -166,8 +118,7 @@ impl Node {
     /// # Errors
     /// Fails if the node has stopped.
     pub fn store_async(&self) -> impl Future<Output = Result<Arc<Store>>> + Send + use<> {
-        let handles = self.handles.clone();
-        self.run(|shared| async move {
+        self.run(WhileHealing::Wait, |shared, handles| async move {
             let local = local_store(&shared).await?;
             let mut plain = lock(&handles.plain);
             // Reuse the relay if it is still alive. All handles, readers and groups of this store then share one relay,
@@ -181,8 +132,8 @@ impl Node {
     /// are then linearizable.
     ///
     /// # Errors
-    /// Fails with [`Unavailable`](mqsilo::ErrorKind::Unavailable) after the [timeout](Config::timeout). Fails with
-    /// [`Closed`](mqsilo::ErrorKind::Closed) if the node has stopped, or if a snapshot has replaced the store that
+    /// Fails with [`Unavailable`](mqsilo::ErrorKind::Unavailable) after the [timeout](Config::timeout), or while the
+    /// node heals. Fails with [`Closed`](mqsilo::ErrorKind::Closed) if the node has stopped, or has closed the store that
     /// [`store`](Self::store) last returned while that store or one of its readers or groups is still in use.
     pub fn barrier(&self) -> Result<()> {
         wait(self.barrier_async())
@@ -193,15 +144,15 @@ impl Node {
     /// # Errors
     /// Fails in the same cases as [`barrier`](Self::barrier).
     pub fn barrier_async(&self) -> impl Future<Output = Result<()>> + Send + use<> {
-        let handles = self.handles.clone();
-        self.run(|shared| async move {
+        self.run(WhileHealing::Fail, |shared, handles| async move {
             proposer::barrier(&shared).await?;
             lock(&handles.plain).ended().map_or(Ok(()), Err)
         })
     }
 
     /// Waits until this node is the leader, and returns a store handle for work that only one node may do, such as
-    /// running a work queue.
+    /// running a work queue. A leader whose own application neither waits here nor holds such a handle, such as
+    /// `mqsilo cluster run`, hands the lead to a node that does.
     ///
     /// The store has everything that earlier leaders wrote. Once the node loses leadership, or a write has an unknown
     /// outcome, all writes through the handle fail with [`Closed`](mqsilo::ErrorKind::Closed). A write that was in
@@ -218,8 +169,8 @@ impl Node {
     /// # Errors
     /// Fails if the node has stopped.
     pub fn lead_async(&self) -> impl Future<Output = Result<Arc<Store>>> + Send + use<> {
-        let handles = self.handles.clone();
-        self.run(|shared| async move {
+        self.run(WhileHealing::Wait, |shared, handles| async move {
+            let _waiting = shared.lead_waiters.clone();
             let mut leading = handles.leading.lock().await;
             if let Some(store) = leading.open_store() {
                 return Ok(store);
@@ -231,6 +182,7 @@ impl Node {
                     // Commit an empty write. Once it is applied, so is every earlier write of this node and of all
                     // earlier leaders.
                     if relay.submit(&ChangeRecord::Write(WriteRecord::default())).await.is_ok() {
+                        *lock(&shared.lead_relay) = Arc::downgrade(&relay);
                         return Ok(leading.renew(&local, relay));
                     }
                 }
@@ -241,13 +193,45 @@ impl Node {
 
     /// Returns this node's current view of the cluster, without contacting other nodes.
     pub fn status(&self) -> Status {
-        self.shared.upgrade().map_or_else(|| self.last_status.clone(), |shared| shared.status())
+        loop {
+            let phase = self.life.phase.borrow().clone();
+            match phase {
+                Phase::Healing(status) | Phase::Ended(status, _) => return status,
+                // The state is gone only if the phase has changed in the meantime.
+                Phase::Running(shared, _) => {
+                    if let Some(shared) = shared.upgrade() {
+                        return shared.status();
+                    }
+                }
+            }
+        }
     }
 
-    /// Returns the reason why the node has stopped, or `None` if it is running. A node stops by itself if its disk
-    /// fails or is full, or if its data turns out to be damaged. Start it again to let it recover from the other nodes.
+    /// Checks the health of the whole cluster, as [`Admin::health`](crate::Admin::health) does.
+    ///
+    /// # Errors
+    /// Fails if this node has stopped or is healing.
+    pub fn health(&self) -> Result<Health> {
+        wait(self.health_async())
+    }
+
+    /// The async version of [`health`](Self::health), which works on any executor.
+    ///
+    /// # Errors
+    /// Fails if this node has stopped or is healing.
+    pub fn health_async(&self) -> impl Future<Output = Result<Health>> + Send + use<> {
+        self.run(WhileHealing::Fail, |shared, _| async move {
+            Ok(Health { answers: survey(&shared.dialer, shared.nodes(), Some(DEFAULT_TIMEOUT)).await })
+        })
+    }
+
+    /// Returns the reason why the node has stopped, or `None` if it is running. A node stops by itself only if its disk
+    /// fails. It outlasts damage and a full disk, which its [`status`](Self::status) reports.
     pub fn failure(&self) -> Option<Error> {
-        self.shared.upgrade().map_or_else(|| Some(stopped()), |shared| shared.ended.get().cloned())
+        match &*self.life.phase.borrow() {
+            Phase::Ended(_, cause) => Some(cause.clone()),
+            _ => None,
+        }
     }
 
     /// Stops the node: transfers leadership if this node is the leader, and closes the store.
@@ -259,39 +243,63 @@ impl Node {
     /// Fails if the node had already stopped by itself, for any reason, or if the store cannot be closed. A second call
     /// returns `Ok`.
     pub fn shutdown(&self) -> Result<()> {
-        let mut running = lock(&self.running);
-        let Some(Running { shared, thread, syncing, _lock }) = running.take() else { return Ok(()) };
-        shared.proposals.refuse_more(&stopped());
-        let deadline = Instant::now() + DRAIN_WITHIN;
-        while !shared.proposals.are_all_answered() && !shared.ended.initialized() && Instant::now() < deadline {
-            thread::sleep(Duration::from_millis(1));
+        let mut slot = lock(&self.thread);
+        let Some(thread) = slot.take() else { return Ok(()) };
+        // The node's thread checks this flag after it has published a new phase, so one side always sees the other.
+        self.life.is_stopping.store(true, Ordering::SeqCst);
+        let phase = self.life.phase.borrow().clone();
+        if let Phase::Running(shared, _) = phase
+            && let Some(shared) = shared.upgrade()
+        {
+            shared.proposals.refuse_more(&stopped());
+            let deadline = Instant::now() + DRAIN_WITHIN;
+            while !shared.proposals.are_all_answered() && shared.ended().is_none() && Instant::now() < deadline {
+                thread::sleep(Duration::from_millis(1));
+            }
+            shared.end(stopped());
         }
-        let was_running = shared.end(stopped());
-        let closed = thread.join().unwrap_or_else(|_| Err(failed("the node's thread has panicked")));
-        let failure = shared.ended.get().filter(|_| !was_running).cloned();
-        drop(shared);
-        let _ = syncing.join();
-        failure.map_or(closed, Err)
+        thread.thread().unpark();
+        thread.join().unwrap_or_else(|_| Err(failed("the node's thread has panicked")))
     }
 
-    /// Runs `work` on the node's thread, and returns a future for its result. Dropping the future cancels the work.
-    fn run<T, W, F>(&self, work: W) -> impl Future<Output = Result<T>> + Send + use<T, W, F>
+    /// Returns a future that runs `work` on the node's thread. Dropping the future cancels the work.
+    fn run<T, W, F>(&self, healing: WhileHealing, work: W) -> impl Future<Output = Result<T>> + Send + use<T, W, F>
     where
         T: Send + 'static,
-        W: FnOnce(Arc<Shared>) -> F + Send + 'static,
+        W: Fn(Arc<Shared>, Arc<Handles>) -> F + Copy + Send + 'static,
         F: Future<Output = Result<T>> + Send,
     {
-        let (mut reply, answer) = tokio::sync::oneshot::channel();
-        let (shared, ended) = (self.shared.upgrade(), self.shared.upgrade().map(|shared| shared.ended.clone()));
-        self.runtime.spawn(async move {
-            let shared = shared?;
-            tokio::select! {
-                outcome = shared.unless_ended(work(shared.clone())) => reply.send(outcome).ok(),
-                () = reply.closed() => None,
+        let (mut phases, handles) = (self.life.phase.subscribe(), self.handles.clone());
+        async move {
+            loop {
+                let phase = phases.borrow_and_update().clone();
+                match phase {
+                    Phase::Ended(_, cause) => return Err(cause),
+                    Phase::Healing(_) if healing == WhileHealing::Fail => {
+                        return Err(unavailable("this node is healing"));
+                    }
+                    Phase::Healing(_) => {}
+                    Phase::Running(shared, runtime) => {
+                        let ((mut reply, answer), handles) = (tokio::sync::oneshot::channel(), handles.clone());
+                        runtime.spawn(async move {
+                            let shared = shared.upgrade()?;
+                            tokio::select! {
+                                outcome = shared.unless_ended(work(shared.clone(), handles)) => reply.send(outcome).ok(),
+                                () = reply.closed() => None,
+                            }
+                        });
+                        if let Ok(outcome) = answer.await
+                            && !outcome.as_ref().is_err_and(is_curable)
+                        {
+                            return outcome;
+                        }
+                    }
+                }
+                if phases.changed().await.is_err() {
+                    return Err(stopped());
+                }
             }
-        });
-        let why_stopped = move || ended.and_then(|it| it.get().cloned()).unwrap_or_else(stopped);
-        async move { answer.await.unwrap_or_else(|_| Err(why_stopped())) }
+        }
     }
 }
 
@@ -305,31 +313,6 @@ impl fmt::Debug for Node {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Node").field(&self.status()).finish()
     }
-}
-
-fn listen(address: &str, has_tls: bool) -> Result<TcpListener> {
-    let cannot = |cause: std::io::Error| failed(format_args!("cannot listen on {address}: {cause}"));
-    let addresses: Vec<_> = std::net::ToSocketAddrs::to_socket_addrs(address).map_err(cannot)?.collect();
-    if !has_tls && !addresses.iter().all(|address| address.ip().is_loopback()) {
-        return Err(invalid(format_args!("without TLS a node listens only on loopback, and not on {address}")));
-    }
-    TcpListener::bind(&addresses[..]).map_err(cannot)
-}
-
-fn spawn(shared: Arc<Shared>, setup: ThreadSetup) -> Result<(Handle, JoinHandle<Result<()>>)> {
-    let mut builder = runtime::Builder::new_current_thread();
-    let runtime = builder.enable_all().thread_name("mqsilo-apply").build().map_err(failed)?;
-    let handle = runtime.handle().clone();
-    let thread = thread::Builder::new().name("mqsilo-node".to_owned()).spawn(move || {
-        let live = std::panic::AssertUnwindSafe(|| runtime.block_on(run::run(&shared, setup)));
-        if std::panic::catch_unwind(live).is_err() {
-            shared.end(failed("the node's thread has panicked"));
-            shared.proposals.end(&stopped());
-        }
-        drop(runtime);
-        shared.replica.close()
-    });
-    Ok((handle, thread.map_err(failed)?))
 }
 
 async fn local_store(shared: &Shared) -> Result<Arc<Store>> {

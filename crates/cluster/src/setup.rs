@@ -11,7 +11,7 @@ use mqsilo::{ErrorKind, Result};
 use segment::fs;
 use serde::{Deserialize, Serialize};
 
-use crate::config::{self, NODE_FILE, NodeFile};
+use crate::config::{self, NEW_CLUSTER_FILE, NODE_FILE, NodeFile};
 use crate::error::{in_file, invalid};
 use crate::net::tls::{Authority, Credentials};
 use crate::types::random;
@@ -92,6 +92,11 @@ impl Setup {
         }
         let write = |&node: &u32| file.write_node(dir, node, first_store.clone().filter(|_| node == 1));
         let dirs = file.nodes.keys().map(write).collect::<Result<_>>()?;
+        if self.addresses.len() == 1 {
+            let path = node_dir(dir, 1).join(NEW_CLUSTER_FILE);
+            path.parent().map_or(Ok(()), fs::create_dir_durably)?;
+            fs::replace(&path, dir, b"")?;
+        }
         file.write(dir).map(|()| dirs)
     }
 }
@@ -107,18 +112,7 @@ impl ClusterFile {
 
     /// Validates `address`, adds a node with that address to the list, and returns the new node's number.
     pub(crate) fn add(&mut self, address: &str) -> Result<u32> {
-        let is_port = |port: &str| port.parse::<u16>().is_ok_and(|port| port > 0);
-        let is_name =
-            |host: &str| !host.is_empty() && host.bytes().all(|it| it.is_ascii_alphanumeric() || b"-._".contains(&it));
-        let literal = address.parse::<SocketAddr>().ok().filter(|it| it.port() > 0 && !it.ip().is_unspecified());
-        let is_named = address.parse::<SocketAddr>().is_err()
-            && address.len() <= usize::from(u8::MAX)
-            && address.split_once(':').is_some_and(|(host, port)| is_name(host) && is_port(port));
-        if literal.is_none() && !is_named {
-            return Err(invalid(format_args!("{address:?} is not HOST:PORT, where the other nodes can reach a node")));
-        } else if !self.tls && !literal.is_some_and(|it| it.ip().is_loopback()) {
-            return Err(invalid(format_args!("{address} is no loopback address, so the cluster needs TLS")));
-        }
+        check_address(address, self.tls)?;
         let node = self.nodes.keys().last().map_or(Some(1), |last| last.checked_add(1));
         let node = node.ok_or_else(|| invalid("no number is left for a node"))?;
         self.nodes.insert(node, address.to_owned());
@@ -138,11 +132,11 @@ impl ClusterFile {
             write_secret(&node_dir.join(name), text)?;
         }
         let address = &self.nodes[&node];
-        // If the address is a host name, listen on all interfaces, because the name may resolve differently on the
-        // node's own machine than on the others.
+        // If the address is a host name, listen on all interfaces with IPv4 and IPv6, because the name may resolve
+        // differently on the node's own machine than on the others.
         let listen = match address.rsplit_once(':') {
             Some((_, port)) if address.parse::<SocketAddr>().is_err() && !address.starts_with("localhost:") => {
-                format!("0.0.0.0:{port}")
+                format!("[::]:{port}")
             }
             _ => address.clone(),
         };
@@ -151,6 +145,23 @@ impl ClusterFile {
         let file = NodeFile { cluster, node, listen, store, brings_store, tls, nodes };
         write_json(&node_dir.join(NODE_FILE), &file).map(|()| node_dir)
     }
+}
+
+/// Fails unless other nodes could reach a node at `address`.
+pub(crate) fn check_address(address: &str, has_tls: bool) -> Result<()> {
+    let is_port = |port: &str| port.parse::<u16>().is_ok_and(|port| port > 0);
+    let is_name =
+        |host: &str| !host.is_empty() && host.bytes().all(|it| it.is_ascii_alphanumeric() || b"-._".contains(&it));
+    let literal = address.parse::<SocketAddr>().ok().filter(|it| it.port() > 0 && !it.ip().is_unspecified());
+    let is_named = address.parse::<SocketAddr>().is_err()
+        && address.len() <= usize::from(u8::MAX)
+        && address.split_once(':').is_some_and(|(host, port)| is_name(host) && is_port(port));
+    if literal.is_none() && !is_named {
+        return Err(invalid(format_args!("{address:?} is not HOST:PORT, where the other nodes can reach a node")));
+    } else if !has_tls && !literal.is_some_and(|it| it.ip().is_loopback()) {
+        return Err(invalid(format_args!("{address} is no loopback address, so the cluster needs TLS")));
+    }
+    Ok(())
 }
 
 pub(crate) fn node_dir(cluster_dir: &Path, node: u32) -> PathBuf {

@@ -9,6 +9,7 @@ use openraft::BasicNode;
 use openraft::type_config::alias::{CommittedLeaderIdOf, EntryOf, LogIdOf, StoredMembershipOf, VoteOf};
 use serde::{Deserialize, Serialize};
 
+use crate::Settings;
 use crate::error::damaged;
 
 /// The limit on the encoded size of one call, including its messages' keys and properties.
@@ -54,8 +55,9 @@ pub(crate) fn node_of(raft_id: u64) -> u32 {
 pub(crate) struct Proposal {
     pub(crate) node: u32,
     pub(crate) ticket: Ticket,
-    /// The time at which the calls are stored. The leader sets it from its own clock.
+    /// The time at which the calls are stored. The leader sets it by the majority's clocks.
     pub(crate) time: Timestamp,
+    /// The leader sets this from the cluster's settings.
     pub(crate) dedup_window_millis: u64,
     /// The encoded [`Call`]s, concatenated.
     pub(crate) calls: Bytes,
@@ -72,18 +74,57 @@ pub(crate) struct Ticket {
 }
 
 /// One write to the cluster: an optional leadership period and a change. If the period is given, the change is rejected
-/// unless it is committed in that period.
-pub(crate) type Call<'a> = (Option<Leadership>, ChangeRecord<'a>);
+/// unless it is committed in that period. Its encoding starts with the byte 0 or 1.
+pub(crate) type ChangeCall<'a> = (Option<Leadership>, ChangeRecord<'a>);
+/// The byte that precedes an encoded [`Control`] among a proposal's calls.
+const CONTROL: u8 = 2;
+/// The byte that precedes the calls of a proposal that was formed while the previous one was in flight.
+pub(crate) const PIPELINED: u8 = 3;
+
+#[allow(clippy::large_enum_variant, reason = "the large variant is the usual one")]
+pub(crate) enum Call<'a> {
+    Change(ChangeCall<'a>),
+    Control(Control),
+}
+
+/// A change to what the nodes know about their cluster, and not to the store's contents.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Control {
+    /// Replaces the settings, and the record of which of the nodes' options have been adopted.
+    Settings { settings: Settings, adopted: Settings },
+    /// Records the fingerprint of a member's public key, so that the key can be refused once the member is removed.
+    Key { node: u32, key: u64 },
+}
+
+impl Control {
+    pub(crate) fn to_call(&self) -> Vec<u8> {
+        encode(&(CONTROL, self))
+    }
+}
 
 impl Proposal {
     pub(crate) fn calls(&self) -> Result<Vec<Call<'_>>> {
-        let (mut rest, mut calls) = (&self.calls[..], Vec::new());
-        while !rest.is_empty() {
+        let (mut rest, mut calls) = (&self.calls[usize::from(self.is_pipelined())..], Vec::new());
+        while let Some((&first, after)) = rest.split_first() {
+            let next = match first {
+                CONTROL => postcard::take_from_bytes(after).map(|(it, rest)| (Call::Control(it), rest)),
+                _ => postcard::take_from_bytes(rest).map(|(it, rest)| (Call::Change(it), rest)),
+            };
             let call;
-            (call, rest) = postcard::take_from_bytes(rest).map_err(|cause| damaged(format_args!("{self}: {cause}")))?;
+            (call, rest) = next.map_err(|cause| damaged(format_args!("{self}: {cause}")))?;
             calls.push(call);
         }
         Ok(calls)
+    }
+
+    /// Returns true if this proposal takes effect when `last` is the ticket of its node's last applied proposal. A
+    /// pipelined proposal must follow one of its own process, or its calls could overtake earlier ones.
+    pub(crate) fn follows(&self, last: Ticket) -> bool {
+        self.ticket.number == last.number + 1 && (!self.is_pipelined() || self.ticket.process == last.process)
+    }
+
+    fn is_pipelined(&self) -> bool {
+        self.calls.first() == Some(&PIPELINED)
     }
 }
 

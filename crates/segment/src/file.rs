@@ -215,6 +215,11 @@ impl DataFile {
         sys::is_copy_on_write(&self.file)
     }
 
+    /// Allocates disk space for the file's first `len` bytes, and extends the file if it is shorter.
+    pub fn allocate(&self, len: u64) -> Result<()> {
+        Operation::Allocate.run(&self.path, || sys::allocate(&self.file, 0..len))
+    }
+
     /// Syncs the file, which makes its length and contents durable.
     #[track_caller]
     pub fn sync(&self) -> Result<()> {

@@ -212,6 +212,11 @@ pub(crate) trait Destination: fmt::Debug + Send + Sync + RefUnwindSafe {
     fn ended(&self) -> Option<Error> {
         None
     }
+
+    /// Returns true if a cluster's disk budget is used up. A store's own budget is not considered.
+    fn is_over_budget(&self) -> bool {
+        false
+    }
 }
 
 /// The part of an open store that its readers, groups and futures share. It can outlive the `Store`.

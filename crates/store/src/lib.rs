@@ -145,9 +145,13 @@ pub use {
 #[doc(hidden)]
 pub use replica::{
     Stamp,
-    record::{AdminRecord, ChangeRecord, WriteRecord},
+    record::{AdminRecord, ChangeRecord, Demand, WriteRecord},
     relay::{Applied, Relay, Submitted},
 };
+
+#[cfg(all(feature = "replica", feature = "check"))]
+#[doc(hidden)]
+pub use replica::mend::PeerLog;
 
 /// A message that was read from a store, and has passed its integrity checks. It keeps its bytes alive, and is cheap to
 /// clone.

@@ -5,17 +5,21 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use mqsilo::Result;
+use mqsilo::{Error, ErrorKind, Result};
 use openraft::BasicNode;
 use segment::fs;
 use tokio::time::sleep;
 
+use super::clocks;
 use super::shared::{Shared, blocking};
-use crate::config::write_founded_marker;
-use crate::error::invalid;
+use crate::config::{FOUNDED_FILE, NEW_CLUSTER_FILE, write_founded_marker};
+use crate::error::{in_file, invalid};
 use crate::net::link::Link;
-use crate::state::mark::Mark;
+use crate::state::directory::Directory;
+use crate::state::lock;
+use crate::state::mark::{Charter, Mark};
 use crate::types::{Leadership, LogId, Membership, random};
+use crate::{Config, Settings};
 
 const ASK_EVERY: Duration = Duration::from_millis(100);
 /// How long node 1 of a single-node configuration waits before founding the cluster. It has no other node to ask, but
@@ -24,24 +28,59 @@ const LISTEN_FOR: Duration = Duration::from_secs(2);
 
 /// Founds the cluster if this is node 1 and the cluster does not exist yet. That requires all the initial nodes to
 /// respond, and none of them to have data or to have lost data. A marker file ensures that it happens at most once.
-pub(super) async fn run(shared: &Arc<Shared>) -> Result<()> {
-    if shared.file.node != 1 || fs::exists(&shared.founded_marker)? {
+pub(super) async fn run(shared: &Arc<Shared>, config: &Config) -> Result<()> {
+    let (marker, permit) = (config.dir.join(FOUNDED_FILE), config.dir.join(NEW_CLUSTER_FILE));
+    if shared.file.node != 1 || fs::exists(&marker)? {
         return Ok(());
     }
-    if shared.replica.founding().is_none() && shared.lost.is_none() {
+    let directory = &shared.replica.directory;
+    // A sole node has no one to ask, so it needs evidence that it is new. The cluster may have grown since.
+    let may_be_new =
+        shared.file.nodes.len() > 1 || fs::exists(&permit)? || (shared.file.brings_store && directory.has_log()?);
+    if shared.replica.founding().is_none() && lock(&shared.replica.lost).is_none() {
+        if !may_be_new {
+            return Ok(());
+        }
         let nodes = tokio::select! {
             () = shared.has_heard_of_cluster.notified() => None,
             nodes = empty_nodes(shared) => nodes,
         };
-        if let Some(nodes) = nodes {
-            found(shared, nodes).await?;
+        match nodes {
+            Some(_) if shared.file.brings_store && !directory.has_log()? => return Err(no_first_store(directory)),
+            Some(nodes) => found(shared, nodes).await?,
+            None => {}
         }
     }
-    write_founded_marker(&shared.founded_marker);
-    Ok(())
+    blocking(move || {
+        // Like the marker, this can fail in a read-only directory.
+        drop(fs::remove_file(&permit));
+        write_founded_marker(&marker);
+        Ok(())
+    })
+    .await
+}
+
+/// Fails if a sole node is to found its cluster from an existing store, but that store has no log. Otherwise a disk that
+/// is not mounted would cause an empty cluster to be founded. One of several nodes first has to ask the others.
+pub(crate) fn check_first_store(config: &Config, directory: &Directory) -> Result<()> {
+    let is_new = fs::exists(&config.dir.join(NEW_CLUSTER_FILE))? && !fs::exists(&config.dir.join(FOUNDED_FILE))?;
+    if config.file.brings_store && is_new && !directory.has_log()? { Err(no_first_store(directory)) } else { Ok(()) }
+}
+
+fn no_first_store(directory: &Directory) -> Error {
+    in_file(ErrorKind::NotFound, &directory.store, "the cluster is to begin with this store, which has no log")
 }
 
 async fn found(shared: &Shared, nodes: BTreeMap<u64, BasicNode>) -> Result<()> {
+    let has_all_clocks = || {
+        let mut others = shared.file.nodes.keys().filter(|&&node| node != 1);
+        others.all(|&node| shared.peers.wall_of(node, shared.replica.clock()).is_some())
+    };
+    while !has_all_clocks() {
+        sleep(ASK_EVERY / 10).await;
+    }
+    let none = Settings::default();
+    let (settings, adopted) = none.adopt(none, &shared.asked_by_voters().unwrap_or_default());
     // Mark entry 0 as applied without storing it in any Raft log. Every other node must then start from a snapshot,
     // which includes whatever the store held before the founding.
     let first = LogId::new(Leadership { term: 0, node_id: shared.raft_id }, 0);
@@ -49,8 +88,9 @@ async fn found(shared: &Shared, nodes: BTreeMap<u64, BasicNode>) -> Result<()> {
     let mut mark = Mark::default();
     (mark.founding, mark.applied) = (random(), Some(first));
     mark.membership = Membership::new(Some(first), members).into();
-    let replica = shared.replica.clone();
-    blocking(move || replica.found(mark)).await
+    mark.charter = Some(Charter { settings, adopted, ..Charter::default() }.into());
+    let (replica, now) = (shared.replica.clone(), clocks::timestamp(shared)?);
+    blocking(move || replica.found(mark, now)).await
 }
 
 /// Polls the initial nodes until all of them report that they are new, and returns them, including this node, by Raft

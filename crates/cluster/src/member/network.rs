@@ -1,18 +1,22 @@
 //! Implements openraft's network interface on top of this crate's connections.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use futures_util::{FutureExt, Stream, StreamExt, future, stream};
+use openraft::base::{BoxFuture, BoxStream};
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
 use openraft::network::RPCOption;
 use openraft::raft::{
-    AppendEntriesRequest, AppendResult, SnapshotResponse, StreamAppendResult, TransferLeaderRequest,
+    AppendEntriesRequest, AppendResult, SnapshotResponse, StreamAppendError, StreamAppendResult, TransferLeaderRequest,
     TransferLeaderResponse, VoteRequest, VoteResponse,
 };
 use openraft::type_config::alias::SnapshotOf;
 use openraft::{BasicNode, RaftNetworkFactory, RaftNetworkV2};
 use serde::de::DeserializeOwned;
+use tokio::sync::mpsc;
 
+use super::history::Acknowledged;
 use super::sender::Sender;
 use super::trim::Trim;
 use crate::error::unavailable;
@@ -21,21 +25,26 @@ use crate::net::wire::Request;
 use crate::state::machine::Origin;
 use crate::types::{Types, Vote};
 
-/// The timeout for requests that need no disk sync, such as heartbeats. It is short because a node gets no further
-/// heartbeat until the previous one is answered or times out.
-const ANSWER_WITHIN: Duration = Duration::from_secs(1);
-const SYNC_WITHIN: Duration = Duration::from_secs(3);
+type Answer<T> = Result<T, RPCError<Types>>;
 
+#[derive(Clone)]
 pub(super) struct Network {
-    pub(super) dialer: Dialer,
-    pub(super) sender: Arc<Sender>,
-    pub(super) trim: Arc<Trim>,
+    dialer: Dialer,
+    sender: Arc<Sender>,
+    trim: Arc<Trim>,
+    acknowledged: Arc<Acknowledged>,
 }
 
 pub(super) struct Peer {
+    raft_id: u64,
     link: Link,
-    sender: Arc<Sender>,
-    trim: Arc<Trim>,
+    network: Network,
+}
+
+impl Network {
+    pub(super) fn new(dialer: Dialer, sender: Arc<Sender>, trim: Arc<Trim>) -> Self {
+        Self { dialer, sender, trim, acknowledged: Arc::default() }
+    }
 }
 
 impl RaftNetworkFactory<Types> for Network {
@@ -44,14 +53,58 @@ impl RaftNetworkFactory<Types> for Network {
     async fn new_client(&mut self, raft_id: u64, node: &BasicNode) -> Peer {
         // This wait is brief, because Raft only learns of other nodes once this node has the cluster's data.
         let founding = self.sender.founding().await;
-        let link = Link::for_raft(&self.dialer, raft_id, founding, &node.addr);
-        Peer { link, sender: self.sender.clone(), trim: self.trim.clone() }
+        Peer { raft_id, link: Link::for_raft(&self.dialer, raft_id, founding, &node.addr), network: self.clone() }
     }
 }
 
 impl Peer {
-    async fn ask<T: DeserializeOwned>(&mut self, request: Request, within: Duration) -> Result<T, RPCError<Types>> {
+    async fn ask<T: DeserializeOwned>(&mut self, request: Request, within: Duration) -> Answer<T> {
         Ok(self.link.ask(&request, within).await.map_err(|cause| Unreachable::new(&cause))?)
+    }
+
+    /// Sends `requests` without waiting for earlier answers, and passes each answer to `report`.
+    async fn replicate(
+        &mut self,
+        requests: impl Stream<Item = AppendEntriesRequest<Types>>,
+        mut report: impl FnMut(AppendResult<Types>),
+    ) -> mqsilo::Result<()> {
+        let (raft_id, Network { dialer, trim, acknowledged, .. }) = (self.raft_id, &self.network);
+        // The leader's vote, and the last entry that the node had acknowledged before the first request.
+        let before = OnceLock::new();
+        let (mut has_sent_entries, mut has_reverted) = (false, false);
+        let requests = requests.map(|request| {
+            before.get_or_init(|| (request.vote, acknowledged.by(raft_id, request.vote)));
+            let last = request.entries.last().map(|entry| entry.log_id);
+            if last.is_some() && !trim.may_send(last) {
+                return Err(unavailable("it lags too far"));
+            }
+            has_sent_entries |= last.is_some();
+            let within = if has_sent_entries { dialer.timing.sync_within() } else { dialer.timing.answer_within() };
+            Ok((Request::Append(request), within))
+        });
+        let mut has_answered = false;
+        let on_answer = |answer: StreamAppendResult<Types>| {
+            let &(vote, had) = before.get().ok_or_else(|| unavailable("it answers unasked"))?;
+            match answer {
+                Ok(last) if last > had => {
+                    acknowledged.note(raft_id, vote, last);
+                    trim.note_progress(last);
+                }
+                Err(StreamAppendError::Conflict(lacked)) if !has_answered && Some(lacked) <= had => {
+                    has_reverted = true;
+                    return Err(unavailable("it has lost entries that it had acknowledged"));
+                }
+                _ => {}
+            }
+            has_answered = true;
+            report(answer.map_err(Into::into));
+            Ok(())
+        };
+        let outcome = self.link.pipeline(requests, on_answer).await;
+        if has_reverted {
+            self.link.ask::<()>(&Request::Reverted, dialer.timing.answer_within()).await?;
+        }
+        outcome
     }
 }
 
@@ -61,34 +114,38 @@ impl RaftNetworkV2<Types> for Peer {
     async fn append_entries(
         &mut self,
         request: AppendEntriesRequest<Types>,
-        _: RPCOption,
-    ) -> Result<AppendResult<Types>, RPCError<Types>> {
-        let last = request.entries.last().map(|entry| entry.log_id);
-        if last.is_some() && self.trim.lags_too_far(last) {
-            return Err(Unreachable::new(&unavailable("it lags too far")).into());
-        }
-        let within = if last.is_none() { ANSWER_WITHIN } else { SYNC_WITHIN };
-        let answer: StreamAppendResult<Types> = self.ask(Request::Append(request), within).await?;
-        if last.is_some() {
-            self.trim.note_progress(last);
-        }
-        Ok(answer.map_err(Into::into))
+        option: RPCOption,
+    ) -> Answer<AppendResult<Types>> {
+        let answer = self.stream_append(stream::iter([request]), option).await?.next().await;
+        answer.unwrap_or_else(|| Err(Unreachable::new(&unavailable("it does not answer")).into()))
     }
 
-    async fn vote(
-        &mut self,
-        request: VoteRequest<Types>,
+    fn stream_append<'s, S>(
+        &'s mut self,
+        requests: S,
         _: RPCOption,
-    ) -> Result<VoteResponse<Types>, RPCError<Types>> {
-        self.ask(Request::Vote(request), SYNC_WITHIN).await
+    ) -> BoxFuture<'s, Answer<BoxStream<'s, Answer<AppendResult<Types>>>>>
+    where
+        S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin + 'static,
+    {
+        // The channel holds few answers, because whoever polls the replication also takes them out.
+        let (sender, mut answers) = mpsc::unbounded_channel();
+        let replication = async move {
+            if let Err(cause) = self.replicate(requests, |answer| drop(sender.send(Ok(answer)))).await {
+                drop(sender.send(Err(Unreachable::new(&cause).into())));
+            }
+        };
+        let replication = replication.into_stream().filter_map(|()| future::ready(None));
+        let answers = stream::select(replication, stream::poll_fn(move |context| answers.poll_recv(context)));
+        Box::pin(future::ready(Ok(answers.boxed())))
     }
 
-    async fn pre_vote(
-        &mut self,
-        request: VoteRequest<Types>,
-        _: RPCOption,
-    ) -> Result<VoteResponse<Types>, RPCError<Types>> {
-        self.ask(Request::PreVote(request), ANSWER_WITHIN).await
+    async fn vote(&mut self, request: VoteRequest<Types>, _: RPCOption) -> Answer<VoteResponse<Types>> {
+        self.ask(Request::Vote(request), self.network.dialer.timing.sync_within()).await
+    }
+
+    async fn pre_vote(&mut self, request: VoteRequest<Types>, _: RPCOption) -> Answer<VoteResponse<Types>> {
+        self.ask(Request::PreVote(request), self.network.dialer.timing.answer_within()).await
     }
 
     async fn transfer_leader(
@@ -96,7 +153,7 @@ impl RaftNetworkV2<Types> for Peer {
         request: TransferLeaderRequest<Types>,
         _: RPCOption,
     ) -> Result<TransferLeaderResponse<Types>, RPCError<Types>> {
-        self.ask(Request::TakeOver(request), ANSWER_WITHIN).await
+        self.ask(Request::TakeOver(request), self.network.dialer.timing.answer_within()).await
     }
 
     async fn full_snapshot(
@@ -106,10 +163,14 @@ impl RaftNetworkV2<Types> for Peer {
         cancel: impl Future<Output = ReplicationClosed> + Send + 'static,
         _: RPCOption,
     ) -> Result<SnapshotResponse<Types>, StreamingError<Types>> {
-        let sending = self.sender.send(&mut self.link, vote, snapshot.meta.last_log_id);
-        tokio::select! {
-            sent = sending => Ok(sent.map_err(|cause| Unreachable::new(&cause))?),
-            closed = cancel => Err(closed.into()),
+        let last = snapshot.meta.last_log_id;
+        let answer = tokio::select! {
+            sent = self.network.sender.send(&mut self.link, vote, last) => sent.map_err(|it| Unreachable::new(&it))?,
+            closed = cancel => return Err(closed.into()),
+        };
+        if answer.vote == vote {
+            self.network.acknowledged.note(self.raft_id, vote, last);
         }
+        Ok(answer)
     }
 }

@@ -3,12 +3,18 @@
 use std::fmt;
 use std::panic::RefUnwindSafe;
 use std::sync::{Arc, OnceLock, Weak};
+use std::time::Instant;
 
-use mqsilo::{AdminRecord, Applied, CLUSTER_TOPIC, ChangeRecord, Error, ErrorKind, Relay, Result, Store, Submitted};
+use mqsilo::{
+    AdminRecord, Applied, CLUSTER_TOPIC, ChangeRecord, Demand, Error, ErrorKind, Relay, Result, Store, Submitted,
+    Timestamp,
+};
 use tokio::sync::oneshot;
 
-use super::shared::Shared;
-use crate::error::{invalid, replaced, stopped};
+use super::clocks::Bounds;
+use super::shared::{RETRY_AFTER, Shared};
+use super::space::Space;
+use crate::error::{invalid, replaced, stopped, unavailable};
 use crate::types::{Leadership, MAX_CALL_BYTES, encode};
 
 /// The relay behind a node's store handle, which turns each write into a call for the cluster.
@@ -24,9 +30,9 @@ pub(crate) struct ToCluster {
 
 struct Fence {
     leadership: Leadership,
-    /// Set once a write has had an unknown outcome. Further writes are then refused, because the caller's in-memory
-    /// state may no longer match the store.
-    had_unknown_outcome: Arc<OnceLock<()>>,
+    /// Set once the node has been seen not to lead, or a write has had an unknown outcome. Further writes are then
+    /// refused, because the caller's in-memory state may no longer match the store.
+    is_over: Arc<OnceLock<()>>,
 }
 
 impl ToCluster {
@@ -34,7 +40,7 @@ impl ToCluster {
         Self {
             shared: Arc::downgrade(shared),
             store: Arc::downgrade(store),
-            fence: leadership.map(|leadership| Fence { leadership, had_unknown_outcome: Arc::default() }),
+            fence: leadership.map(|leadership| Fence { leadership, is_over: Arc::default() }),
         }
     }
 
@@ -50,17 +56,17 @@ impl ToCluster {
                 bytes.len()
             )));
         }
-        let had_unknown_outcome = self.fence.as_ref().map(|fence| fence.had_unknown_outcome.clone());
+        let is_over = self.fence.as_ref().map(|fence| fence.is_over.clone());
         let (reply, answer) = oneshot::channel();
         let reply = move |outcome: Result<Applied>| {
             if outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::OutcomeUnknown)
-                && let Some(flag) = &had_unknown_outcome
+                && let Some(flag) = &is_over
             {
                 let _ = flag.set(());
             }
             let _ = reply.send(outcome);
         };
-        self.shared.upgrade().ok_or_else(stopped)?.proposals.add(bytes, key, Box::new(reply));
+        self.shared.upgrade().ok_or_else(stopped)?.proposals.add(bytes, change.demand(), key, Box::new(reply));
         Ok(answer)
     }
 }
@@ -81,14 +87,41 @@ impl Relay for ToCluster {
     }
 
     fn ended(&self) -> Option<Error> {
-        let Some(shared) = self.shared.upgrade() else { return Some(stopped()) };
+        let closed = || Error::new(ErrorKind::Closed, "the node has closed this store; ask it for its store again");
+        let Some(shared) = self.shared.upgrade() else { return Some(closed()) };
         let is_over = |fence: &&Fence| {
-            fence.had_unknown_outcome.get().is_some() || shared.own_leadership() != Some(fence.leadership)
+            if shared.own_leadership() != Some(fence.leadership) {
+                let _ = fence.is_over.set(());
+            }
+            fence.is_over.get().is_some()
         };
         let over = |_| Error::new(ErrorKind::Closed, "this node no longer leads, or has lost track of a write");
-        let ended = shared.ended.get().cloned().or_else(|| self.fence.as_ref().filter(is_over).map(over));
+        let ended = shared.ended().or_else(|| self.fence.as_ref().filter(is_over).map(over));
         ended.or_else(|| (!shared.replica.holds(&self.store)).then(replaced))
     }
+
+    fn time(&self) -> Result<Timestamp> {
+        let started = Instant::now();
+        loop {
+            self.ended().map_or(Ok(()), Err)?;
+            let shared = self.shared.upgrade().ok_or_else(stopped)?;
+            match Bounds::now(&shared) {
+                Err(_) if started.elapsed() < shared.timeout => std::thread::sleep(RETRY_AFTER),
+                bounds => return bounds.map(|bounds| bounds.earliest),
+            }
+        }
+    }
+
+    fn is_over_budget(&self) -> bool {
+        let refusal = self.shared.upgrade().and_then(|shared| Space::now(&shared).admit(Demand::Producer, 0).err());
+        refusal.is_some_and(|refusal| refusal.kind() == ErrorKind::OverBudget)
+    }
+}
+
+/// Returns a handle to the node's store for the node's own changes, such as pruning.
+pub(super) fn relayed_store(shared: &Arc<Shared>) -> Result<Store> {
+    let store = shared.replica.store().ok_or_else(|| unavailable("there is no store"))?;
+    Ok(store.relayed(Arc::new(ToCluster::new(shared, &store, None))))
 }
 
 /// Blocks the calling thread until `answer` resolves. Tokio's cooperative scheduling is disabled for the future: inside

@@ -3,18 +3,18 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::Duration;
 
-use mqsilo::{Error, ErrorKind, Result};
+use mqsilo::{ErrorKind, Result};
 use openraft::raft::{AppendEntriesRequest, SnapshotResponse, StreamAppendError, StreamAppendResult};
 use segment::{DataFile, fs};
-use tokio::sync::SetOnce;
 use tokio::time::sleep;
 use twox_hash::XxHash3_64;
 
-use super::shared::blocking;
-use crate::error::failed;
+use super::peers::is_disputed;
+use super::shared::{Shared, blocking};
+use crate::error::{failed, unavailable};
 use crate::net::link::Link;
 use crate::net::wire::{Request, SnapshotStep};
 use crate::state::lock;
@@ -23,7 +23,6 @@ use crate::types::{LogId, Types, Vote};
 
 pub(super) const BLOCK_BYTES: u64 = 1 << 20;
 pub(super) const HASHES_AT_ONCE: u32 = 64;
-const STEP_WITHIN: Duration = Duration::from_secs(10);
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 /// The timeout for the receiver to install a snapshot. It is long because installing includes syncing and opening the
@@ -32,7 +31,7 @@ const INSTALL_WITHIN: Duration = Duration::from_secs(600);
 
 pub(super) struct Sender {
     replica: Arc<Replica>,
-    ended: Arc<SetOnce<Error>>,
+    shared: Weak<Shared>,
     /// The number of snapshots started so far, which gives each a unique directory name.
     count: AtomicU64,
     /// Counts the snapshots that are being sent: each holds a clone of this `Arc`.
@@ -59,8 +58,14 @@ impl Drop for Outgoing {
 }
 
 impl Sender {
-    pub(super) fn new(replica: Arc<Replica>, ended: Arc<SetOnce<Error>>) -> Self {
-        Self { replica, ended, count: AtomicU64::new(0), busy: Arc::new(()), failures: Mutex::default() }
+    pub(super) fn new(shared: &Arc<Shared>) -> Self {
+        Self {
+            replica: shared.replica.clone(),
+            shared: Arc::downgrade(shared),
+            count: AtomicU64::new(0),
+            busy: Arc::new(()),
+            failures: Mutex::default(),
+        }
     }
 
     /// Returns the random id that the cluster's data got when the cluster was founded. Waits while the node has no open
@@ -83,10 +88,11 @@ impl Sender {
         vote: Vote,
         last: Option<LogId>,
     ) -> Result<SnapshotResponse<Types>> {
+        let step_within = 3 * link.dialer.timing.sync_within();
         // Probe with an empty append before making an expensive copy. The node may be down, or may have installed the
         // last snapshot and stopped before it could respond.
         let probe = AppendEntriesRequest { vote, prev_log_id: last, entries: Vec::new(), leader_commit: None };
-        let answer = match link.ask::<StreamAppendResult<Types>>(&Request::Append(probe), STEP_WITHIN).await? {
+        let answer = match link.ask::<StreamAppendResult<Types>>(&Request::Append(probe), step_within).await? {
             Ok(_) => SnapshotResponse::new(vote),
             Err(StreamAppendError::HigherVote(higher)) => SnapshotResponse::new(higher),
             Err(StreamAppendError::Conflict(_)) => {
@@ -113,6 +119,10 @@ impl Sender {
     }
 
     async fn copy_and_send(&self, link: &mut Link, vote: Vote) -> Result<SnapshotResponse<Types>> {
+        if self.shared.upgrade().is_none_or(|shared| is_disputed(&shared)) {
+            // A copy would give this node's data a majority, whether or not it is right.
+            return Err(unavailable("this node's store differs from another's"));
+        }
         let dir = self.replica.directory.outgoing().join(self.count.fetch_add(1, Ordering::Relaxed).to_string());
         let (replica, outgoing) = (self.replica.clone(), Outgoing { dir, _busy: self.busy.clone() });
         let copied = blocking(move || {
@@ -120,10 +130,9 @@ impl Sender {
             Ok((files_in(&outgoing.dir, "")?, outgoing))
         });
         let (names, outgoing) = copied.await.inspect_err(|cause| {
-            // This node's own data is damaged, so stop it. Another node then becomes leader, and this one recovers from
-            // the others when it restarts.
+            // This node's own data is damaged, so it must heal, and another node becomes the leader.
             if cause.kind() == ErrorKind::Damaged {
-                let _ = self.ended.set(cause.clone());
+                let _ = self.replica.ended.set(cause.clone());
             }
         })?;
         // Reconnect, because the receiver may have closed the connection as idle while the copy was made.
@@ -147,23 +156,24 @@ pub(super) fn files_in(root: &Path, folder: &str) -> Result<Vec<String>> {
 }
 
 async fn send_file(link: &mut Link, path: PathBuf, name: String) -> Result<()> {
+    let step_within = 3 * link.dialer.timing.sync_within();
     let (file, len, used) = blocking(move || {
         let file = DataFile::open(&path)?.ok_or_else(|| failed(format_args!("{} is gone", path.display())))?;
         let (len, used) = (file.size()?, file.nonzero_end(0)?);
         Ok((Arc::new(file), len, used))
     })
     .await?;
-    link.ask::<()>(&Request::Snapshot(SnapshotStep::File { name, len, used }), STEP_WITHIN).await?;
+    link.ask::<()>(&Request::Snapshot(SnapshotStep::File { name, len, used }), step_within).await?;
     let blocks = used.div_ceil(BLOCK_BYTES);
     for from in (0..blocks).step_by(HASHES_AT_ONCE as usize) {
         let count = (blocks - from).min(HASHES_AT_ONCE.into()) as u32;
-        let theirs: Vec<u64> = link.ask(&Request::Snapshot(SnapshotStep::Hashes { from, count }), STEP_WITHIN).await?;
+        let theirs: Vec<u64> = link.ask(&Request::Snapshot(SnapshotStep::Hashes { from, count }), step_within).await?;
         for (place, number) in (from..from + u64::from(count)).enumerate() {
             let file = file.clone();
             let (bytes, hash) = blocking(move || read_block(&file, number, used)).await?;
             if theirs.get(place) != Some(&hash) {
                 let block = SnapshotStep::Block { number, hash, bytes: bytes.into() };
-                link.ask::<()>(&Request::Snapshot(block), STEP_WITHIN).await?;
+                link.ask::<()>(&Request::Snapshot(block), step_within).await?;
             }
         }
     }

@@ -5,34 +5,34 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::{StreamExt, stream};
 use mqsilo::Result;
 use openraft::raft::{AppendEntriesRequest, StreamAppendResult};
 use openraft::{LogIdOptionExt, Snapshot};
 use segment::fs;
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::oneshot;
+use tokio::sync::{Mutex, oneshot};
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 
-use super::members;
 use super::receiver::Receiver;
 use super::shared::{RETRY_AFTER, Shared, blocking};
+use super::{history, mending, orders, peers};
 use crate::error::{invalid, unavailable};
+use crate::net::tls::key_of_peer;
 use crate::net::wire::{
-    Connection, Frame, Greeting, Identity, MAX_FRAME_BYTES, MAX_GREETING_BYTES, Request, SnapshotStep, VERSION,
+    Connection, Frame, Greeting, Identity, MAX_FRAME_BYTES, MAX_GREETING_BYTES, MAX_IN_FLIGHT, Request, SnapshotStep,
+    VERSION,
 };
+use crate::state::lock;
 use crate::state::machine::Origin;
 use crate::types::{Types, Vote};
 
 /// The maximum number of connections that have not finished their handshake. Beyond it the oldest is closed, so that
 /// idle unauthenticated connections cannot lock members out.
 const MAX_HANDSHAKES: usize = 128;
-const GREETING_WITHIN: Duration = Duration::from_secs(2);
 /// How long a connection may be idle before it is closed, because the peer may have vanished without closing it.
 const IDLE_FOR: Duration = Duration::from_secs(60);
-/// The idle timeout during a snapshot transfer. It is shorter than usual because a lost sender blocks all other
-/// snapshot transfers until its connection is closed.
-const SNAPSHOT_IDLE_FOR: Duration = Duration::from_secs(10);
 /// A follower rejects new entries while more than this many committed bytes are not yet applied to its store. This
 /// bounds memory use, because Raft loads all committed entries into memory to apply them.
 const MAX_UNAPPLIED_BYTES: u64 = 64 << 20;
@@ -69,31 +69,57 @@ async fn serve(
     stream.set_nodelay(true)?;
     let greeted = async {
         let mut connection = match tls {
-            Some(tls) => Connection::new(tls.accept(stream).await?),
-            None => Connection::new(stream),
+            Some(tls) => {
+                let stream = tls.accept(stream).await?;
+                Connection::new(key_of_peer(stream.get_ref().1), stream)
+            }
+            None => Connection::new(None, stream),
         };
-        connection.receive::<Greeting>(MAX_GREETING_BYTES).await.map(|greeting| (connection, greeting))
+        connection.reader.receive::<Greeting>(MAX_GREETING_BYTES).await.map(|greeting| (connection, greeting))
     };
-    let (mut connection, greeting) = tokio::select! {
-        greeted = timeout(GREETING_WITHIN, greeted) => greeted??,
+    let (Connection { reader, mut writer, key }, greeting) = tokio::select! {
+        greeted = timeout(shared.timing().sync_within(), greeted) => greeted??,
         _ = evicted => return Err(io::Error::other("too many newer connections have come")),
     };
-    let identity = check_greeting(&shared, &greeting);
-    connection.send(&Frame::answer(identity.clone())).await?;
+    let identity = check_key(&shared, key).and_then(|()| check_greeting(&shared, &greeting));
+    writer.send(&Frame::answer(identity.clone())).await?;
     identity.map_err(io::Error::other)?;
 
-    let mut session = Session { shared, is_for_raft: greeting.raft.is_some(), snapshot: None };
-    loop {
-        let idle_timeout = if session.snapshot.is_some() { SNAPSHOT_IDLE_FOR } else { IDLE_FOR };
-        let request = timeout(idle_timeout, connection.receive(MAX_FRAME_BYTES)).await??;
-        let answer = session.answer(request).await.unwrap_or_else(|cause| Frame::answer(Err::<(), _>(cause)));
-        timeout(IDLE_FOR, connection.send(&answer)).await??;
+    let session = &Session { shared, key, is_for_raft: greeting.raft.is_some(), snapshot: Mutex::default() };
+    let requests = stream::try_unfold((reader, IDLE_FOR), |(mut reader, idle_for)| async move {
+        let request: Request = timeout(idle_for, reader.receive(MAX_FRAME_BYTES)).await??;
+        // A sender that is lost during a snapshot transfer blocks all other transfers until its connection is closed.
+        let is_in_transfer = matches!(request, Request::Snapshot(_));
+        let idle_for = if is_in_transfer { 3 * session.shared.timing().sync_within() } else { IDLE_FOR };
+        Ok::<_, io::Error>(Some((request, (reader, idle_for))))
+    });
+    // Each request is begun as soon as it arrives, so that consecutive appends and proposals can share a sync.
+    let answers = requests.boxed().map(|request| async move {
+        Ok::<_, io::Error>(session.answer(request?).await.unwrap_or_else(|cause| Frame::answer(Err::<(), _>(cause))))
+    });
+    let mut answers = answers.buffered(MAX_IN_FLIGHT).boxed();
+    while let Some(answer) = answers.next().await {
+        timeout(IDLE_FOR, writer.send(&answer?)).await??;
+    }
+    Ok(())
+}
+
+fn check_key(shared: &Shared, key: Option<u64>) -> Result<()> {
+    let is_revoked = key.is_some_and(|key| (shared.dialer.is_revoked)(key));
+    if is_revoked {
+        Err(invalid("this certificate belongs to a node that was removed from the cluster"))
+    } else {
+        Ok(())
     }
 }
 
 fn check_greeting(shared: &Shared, greeting: &Greeting) -> Result<Identity> {
-    let identity =
-        Identity { raft_id: shared.raft_id, founding: shared.replica.founding(), has_lost_data: shared.lost.is_some() };
+    let identity = Identity {
+        raft_id: shared.raft_id,
+        founding: shared.replica.founding(),
+        has_lost_data: lock(&shared.replica.lost).is_some(),
+        is_ready: shared.raft.initialized(),
+    };
     let node = shared.file.node;
     if greeting.version != VERSION {
         return Err(invalid(format_args!("it speaks version {VERSION} of the protocol, not {}", greeting.version)));
@@ -114,19 +140,27 @@ fn check_greeting(shared: &Shared, greeting: &Greeting) -> Result<Identity> {
 
 struct Session {
     shared: Arc<Shared>,
+    /// The fingerprint of the peer's public key.
+    key: Option<u64>,
     /// True if the peer's greeting named this node's current Raft id, which is required for Raft's own requests.
     is_for_raft: bool,
-    snapshot: Option<Receiver>,
+    snapshot: Mutex<Option<Receiver>>,
 }
 
 impl Session {
-    async fn answer(&mut self, request: Request) -> Result<Frame> {
+    async fn answer(&self, request: Request) -> Result<Frame> {
         let shared = &self.shared;
+        check_key(shared, self.key)?;
         Ok(match request {
-            Request::Status => Frame::answer(Ok(shared.status())),
+            Request::Status { check_within: None } => Frame::answer(Ok(shared.status())),
+            Request::Status { check_within: Some(within) } => Frame::answer(Ok(shared.checked_status(within).await)),
+            Request::Exchange { report, entries } => Frame::answer(Ok(peers::answer(shared, report, entries).await)),
+            Request::ReadLog { base, position, len } => {
+                Frame::answer(mending::read_log(shared, base, position, len).await)
+            }
             Request::ReadIndex => Frame::answer(in_time(shared.read_index()).await),
-            Request::ChangeMembers { change, is_repeat } => {
-                Frame::answer(members::change(shared, change, is_repeat).await)
+            Request::Administer { order, is_repeat } => {
+                Frame::answer(orders::carry_out(shared, order, is_repeat).await)
             }
             Request::Propose(proposal) => {
                 // Validate the calls before they enter the Raft log, where an undecodable entry would stop every node.
@@ -135,6 +169,11 @@ impl Session {
             }
             _ if !self.is_for_raft => return Err(invalid("this request must name a Raft id")),
             Request::Append(request) => Frame::answer(append(shared, request).await),
+            Request::Reverted => {
+                shared
+                    .abandon("it lacked entries that it had acknowledged, so its directory is an old copy".to_owned());
+                Frame::answer(Ok(()))
+            }
             Request::Vote(request) => Frame::answer(shared.raft()?.vote(request).await.map_err(unavailable)),
             Request::PreVote(request) => Frame::answer(shared.raft()?.pre_vote(request).await.map_err(unavailable)),
             Request::TakeOver(it) => {
@@ -145,8 +184,9 @@ impl Session {
     }
 
     /// Handles one step of an incoming snapshot transfer. An error drops the receiver, which ends the attempt.
-    async fn take_snapshot_step(&mut self, step: SnapshotStep) -> Result<Frame> {
-        let mut receiver = match (self.snapshot.take(), &step) {
+    async fn take_snapshot_step(&self, step: SnapshotStep) -> Result<Frame> {
+        let mut slot = self.snapshot.lock().await;
+        let mut receiver = match (slot.take(), &step) {
             (Some(receiver), _) => receiver,
             (None, SnapshotStep::File { .. }) => {
                 let turn = self.shared.receiving_snapshot.clone().try_lock_owned();
@@ -170,7 +210,7 @@ impl Session {
             Ok((answer, receiver))
         })
         .await?;
-        self.snapshot = Some(receiver);
+        *slot = Some(receiver);
         Ok(answer)
     }
 }
@@ -191,8 +231,9 @@ async fn install(shared: &Shared, mut receiver: Receiver, vote: Vote) -> Result<
 
 async fn append(shared: &Shared, request: AppendEntriesRequest<Types>) -> Result<StreamAppendResult<Types>> {
     let raft = shared.raft()?;
+    history::check_continues(shared, &request)?;
     let unapplied = shared.metrics(|it| it.last_applied.next_index()..it.local_committed.next_index());
-    let backlog = shared.raft.get().zip(unapplied).map_or(0, |((_, log), indexes)| log.bytes_of(indexes));
+    let backlog = unapplied.map_or(0, |indexes| shared.log.bytes_of(indexes));
     if backlog > MAX_UNAPPLIED_BYTES && !request.entries.is_empty() {
         return Err(unavailable("its store lags behind its Raft log"));
     }

@@ -1,71 +1,190 @@
 //! The state that a node's tasks share, and queries on that state.
 
-use std::collections::BTreeMap;
-use std::path::PathBuf;
-use std::sync::Arc;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
+use std::thread::JoinHandle;
 use std::time::Duration;
 
-use mqsilo::{Error, Result};
+use mqsilo::{Demand, Error, Relay, Result};
 use openraft::async_runtime::WatchReceiver;
-use openraft::{RaftMetrics, ReadPolicy, ServerState};
-use tokio::sync::{Mutex, Notify, SetOnce};
+use openraft::{Instant, RaftMetrics, ReadPolicy, ServerState};
+use tokio::sync::{Mutex, Notify, SetOnce, oneshot};
 
+use super::clocks;
+use super::peers::{Peer, Peers};
+use super::relay::ToCluster;
 use crate::config::NodeFile;
-use crate::error::{stopped, unavailable};
+use crate::error::{damaged, for_callers, stopped, unavailable};
 use crate::net::link::{Dialer, Link};
-use crate::net::wire::Request;
+use crate::net::timing::Timing;
+use crate::net::wire::{Report, Request};
 use crate::state::lock;
 use crate::state::machine::Machine;
 use crate::state::proposals::Proposals;
 use crate::state::raft_log::RaftLog;
 use crate::state::replica::Replica;
-use crate::types::{Leadership, Proposal, Types, node_of};
-use crate::{Member, Role, Status};
+use crate::state::startup::Opened;
+use crate::types::{Control, Leadership, LogId, Proposal, Types, node_of};
+use crate::{Config, Settings};
 
 pub(crate) type Raft = openraft::Raft<Types, Machine>;
 
 pub(super) const RETRY_AFTER: Duration = Duration::from_millis(20);
-/// How long to wait for the leader's response. A leader that takes longer has probably failed.
-pub(super) const LEADER_ANSWERS_WITHIN: Duration = Duration::from_secs(2);
 
 pub(crate) struct Shared {
     pub(crate) file: NodeFile,
-    pub(crate) founded_marker: PathBuf,
-    pub(crate) raft_id: u64,
-    pub(crate) timeout: Duration,
-    pub(crate) lost: Option<String>,
+    pub(super) raft_id: u64,
+    pub(super) timeout: Duration,
+    /// The settings that this node's options ask for.
+    pub(super) asked: Settings,
+    /// The fingerprint of this node's public key.
+    pub(super) key: Option<u64>,
+    pub(super) is_store_damaged: bool,
     pub(crate) dialer: Dialer,
     pub(crate) replica: Arc<Replica>,
+    pub(super) log: RaftLog,
     pub(crate) proposals: Arc<Proposals>,
-    /// The Raft instance and its log. Unset until Raft starts, which on node 1 is only after it has decided whether to
+    pub(super) peers: Peers,
+    /// Unset until Raft starts, which is after any repair of the store, and on node 1 after it has decided whether to
     /// found the cluster.
-    pub(crate) raft: SetOnce<(Raft, RaftLog)>,
+    pub(super) raft: SetOnce<Raft>,
     /// Notified when a node that has the cluster's data connects, which proves that the cluster has already been
     /// founded.
-    pub(crate) has_heard_of_cluster: Notify,
-    pub(crate) ended: Arc<SetOnce<Error>>,
-    pub(crate) changing_members: Mutex<()>,
-    pub(crate) receiving_snapshot: Arc<Mutex<()>>,
+    pub(super) has_heard_of_cluster: Notify,
+    /// True if the node's data has turned out not to be the cluster's.
+    pub(super) is_abandoned: AtomicBool,
+    /// Each call that waits for the lead holds a clone of this `Arc`.
+    pub(crate) lead_waiters: Arc<()>,
+    /// The relay of the handle that `Node::lead` last returned.
+    pub(crate) lead_relay: std::sync::Mutex<Weak<ToCluster>>,
+    /// Held while the members or the settings are changed.
+    pub(super) administering: Mutex<()>,
+    pub(super) receiving_snapshot: Arc<Mutex<()>>,
     /// A pool of idle connections to the leader.
-    pub(crate) links: std::sync::Mutex<Vec<Link>>,
+    links: std::sync::Mutex<Vec<Link>>,
 }
 
 impl Shared {
+    /// Returns the state of a node whose files have just been opened, and the thread that syncs its Raft log.
+    pub(super) fn new(
+        config: &Config,
+        asked: Settings,
+        dialer: &Dialer,
+        key: Option<u64>,
+        Opened { raft_id, log, syncing, replica, is_store_damaged }: Opened,
+    ) -> (Self, JoinHandle<()>) {
+        let (node, held, mut dialer) = (config.file.node, replica.held.subscribe(), dialer.clone());
+        dialer.is_revoked = Arc::new(move |key| held.borrow().as_ref().is_some_and(|held| held.mark.revokes(key)));
+        let last_number = replica.mark().unwrap_or_default().ticket_of(node).number;
+        let shared = Self {
+            file: config.file.clone(),
+            raft_id,
+            timeout: config.timeout,
+            asked,
+            key,
+            is_store_damaged,
+            dialer,
+            replica: replica.into(),
+            log,
+            proposals: Proposals::new(node, config.timeout, last_number).into(),
+            peers: Default::default(),
+            raft: Default::default(),
+            has_heard_of_cluster: Default::default(),
+            is_abandoned: Default::default(),
+            lead_waiters: Default::default(),
+            lead_relay: Default::default(),
+            administering: Default::default(),
+            receiving_snapshot: Default::default(),
+            links: Default::default(),
+        };
+        (shared, syncing)
+    }
+
     pub(super) fn raft(&self) -> Result<&Raft> {
-        self.raft.get().map(|(raft, _)| raft).ok_or_else(|| unavailable("this node waits for the others"))
+        self.raft.get().ok_or_else(|| unavailable("this node waits for the others"))
+    }
+
+    pub(super) fn timing(&self) -> &Timing {
+        &self.dialer.timing
     }
 
     pub(super) fn metrics<T>(&self, read: impl FnOnce(&RaftMetrics<Types>) -> T) -> Option<T> {
-        Some(read(&self.raft().ok()?.metrics().borrow_watched()))
+        Some(read(&self.raft.get()?.metrics().borrow_watched()))
     }
 
-    /// Returns the id of the current leadership term if this node believes that it is the leader. A newer leader may
-    /// exist that it has not heard of yet.
+    /// Returns the address of each member by number, or `None` while the node has no data.
+    pub(super) fn members(&self) -> Option<BTreeMap<u32, String>> {
+        let of = |it: &RaftMetrics<Types>| {
+            BTreeMap::from_iter(it.membership_config.nodes().map(|(&id, node)| (node_of(id), node.addr.clone())))
+        };
+        self.metrics(of).filter(|nodes| !nodes.is_empty())
+    }
+
+    /// Returns the [`members`](Self::members). A node that has no data goes by its settings and by the nodes that have
+    /// contacted it, since all those in its settings may have been replaced.
+    pub(crate) fn nodes(&self) -> BTreeMap<u32, String> {
+        self.members().unwrap_or_else(|| self.dialer.addresses.known())
+    }
+
+    /// Returns the numbers of the voters. During a change of the members, these are the old voters.
+    pub(super) fn voters(&self) -> BTreeSet<u32> {
+        let of = |it: &RaftMetrics<Types>| {
+            Some(it.membership_config.get_joint_config().first()?.iter().copied().map(node_of).collect())
+        };
+        self.metrics(of).flatten().unwrap_or_else(|| self.file.nodes.keys().copied().collect())
+    }
+
+    pub(super) fn recent_peers(&self) -> Vec<Peer> {
+        self.peers.heard_within(self.timing().sync_within())
+    }
+
+    /// Returns the settings that each voter's options ask for, or `None` until every voter has reported them.
+    pub(super) fn asked_by_voters(&self) -> Option<Vec<Settings>> {
+        self.voters().into_iter().map(|node| self.asked_by(node)).collect()
+    }
+
+    fn asked_by(&self, node: u32) -> Option<Settings> {
+        if node == self.file.node { Some(self.asked) } else { Some(self.peers.get(node)?.report.asked) }
+    }
+
+    pub(super) fn report(&self) -> Report {
+        let lead_relay = lock(&self.lead_relay).upgrade();
+        Report {
+            node: self.file.node,
+            address: self.file.nodes.get(&self.file.node).cloned(),
+            moved: self.dialer.addresses.moved_from(&self.nodes()),
+            founding: self.replica.founding(),
+            wall: self.replica.clock().wall(),
+            asked: self.asked,
+            room: self.replica.reserve.room(),
+            sync_time: self.log.sync_time(),
+            wants_lead: Arc::strong_count(&self.lead_waiters) > 1 || lead_relay.is_some_and(|it| it.ended().is_none()),
+            knows_leader: self.live_leader().is_some(),
+        }
+    }
+
+    /// Returns the id of the current leadership term if this node is the leader and a majority has recently answered
+    /// it. A newer leader may exist that it has not heard of yet.
     pub(crate) fn own_leadership(&self) -> Option<Leadership> {
-        self.metrics(|it| (it.state == ServerState::Leader).then_some(it.vote.leader_id))?
+        let within = self.timing().sync_within();
+        self.metrics(|it| {
+            let has_majority = it.last_quorum_acked.as_ref().is_some_and(|at| at.elapsed() < within)
+                || it.membership_config.voter_ids().eq([self.raft_id]);
+            (it.state == ServerState::Leader && has_majority).then_some(it.vote.leader_id)
+        })?
     }
 
-    /// Returns the Raft id and the address of the current leader, if one is known.
+    /// Returns the number of the leader, if there is recent evidence that it still leads.
+    pub(super) fn live_leader(&self) -> Option<u32> {
+        let within = self.timing().sync_within();
+        let heard = |it: &RaftMetrics<Types>| {
+            it.current_leader.filter(|_| it.last_leader_contact.as_ref().is_some_and(|at| at.elapsed() < within))
+        };
+        self.own_leadership().map(|_| self.raft_id).or_else(|| self.metrics(heard)?).map(node_of)
+    }
+
+    /// Returns the Raft id and the address of the last known leader.
     pub(super) fn leader(&self) -> Option<(u64, String)> {
         self.metrics(|it| {
             let leader = it.current_leader?;
@@ -96,79 +215,65 @@ impl Shared {
         let idle = links().pop().filter(|link| link.node == node_of(leader));
         let mut link = idle.unwrap_or_else(|| Link::to_node(&self.dialer, node_of(leader), address));
         let answer = tokio::select! {
-            answer = link.ask(request, LEADER_ANSWERS_WITHIN) => answer,
+            answer = link.ask(request, self.timing().sync_within()) => answer,
             () = self.vote_changes() => Err(unavailable("the leader has changed")),
         };
         links().push(link);
         answer
     }
 
-    /// Appends a proposal to the Raft log with this node's current time, and waits until it is committed. Only succeeds
-    /// on the leader.
+    /// Appends a proposal to the Raft log with the cluster's time and dedup window, and waits until it is committed.
+    /// Only succeeds on the leader.
     pub(super) async fn lead(&self, proposal: Proposal) -> Result<()> {
         let is_member =
             |it: &RaftMetrics<Types>| it.membership_config.nodes().any(|(&id, _)| node_of(id) == proposal.node);
         if self.metrics(is_member) != Some(true) {
             return Err(unavailable(format_args!("node {} is no member", proposal.node)));
         }
-        let written = self.raft()?.client_write(Proposal { time: self.replica.now(), ..proposal }).await;
+        let asked = self.voters().into_iter().filter_map(|node| self.asked_by(node));
+        let (time, dedup_window_millis) =
+            (clocks::timestamp(self)?, self.replica.settings().dedup_window_millis(asked));
+        let written = self.raft()?.client_write(Proposal { time, dedup_window_millis, ..proposal }).await;
         written.map(drop).map_err(unavailable)
     }
 
-    /// Returns a Raft log index that is at least that of every acknowledged write, for a linearizable read. Only
-    /// succeeds on the leader.
-    pub(super) async fn read_index(&self) -> Result<u64> {
-        Ok(self.raft()?.get_read_log_id(ReadPolicy::ReadIndex).await.map_err(unavailable)?.0.index())
+    /// Proposes `control`, and waits until this node has applied it.
+    pub(super) async fn control(&self, control: &Control) -> Result<()> {
+        let (reply, answer) = oneshot::channel();
+        self.proposals.add(control.to_call(), Demand::Nothing, None, Box::new(|outcome| drop(reply.send(outcome))));
+        answer.await.map_err(|_| stopped())?.map(drop)
     }
 
-    /// Tells the node to stop because of `cause`. Only the first cause is kept. Returns false if the node was already
-    /// stopping.
-    pub(crate) fn end(&self, cause: Error) -> bool {
-        self.ended.set(cause).is_ok()
+    /// Returns a Raft log id that is at least that of every acknowledged write, for a linearizable read. Only succeeds
+    /// on the leader.
+    pub(super) async fn read_index(&self) -> Result<LogId> {
+        Ok(*self.raft()?.get_read_log_id(ReadPolicy::ReadIndex).await.map_err(unavailable)?.0.log_id())
+    }
+
+    /// Tells the node to stop because of `cause`. Only the first cause is kept.
+    pub(crate) fn end(&self, cause: Error) {
+        let _ = self.replica.ended.set(cause);
+    }
+
+    /// Makes the node give up its data and its Raft id, and get the data from the others.
+    pub(super) fn abandon(&self, cause: String) {
+        if self.replica.ended.set(damaged(cause)).is_ok() {
+            self.is_abandoned.store(true, Ordering::SeqCst);
+        }
+    }
+
+    /// Returns the error for callers, if the node has stopped.
+    pub(crate) fn ended(&self) -> Option<Error> {
+        self.replica.ended.get().map(for_callers)
     }
 
     /// Runs `work` to completion, unless the node stops first, in which case the reason for stopping is returned.
     pub(crate) async fn unless_ended<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         tokio::select! {
             biased;
-            cause = self.ended.wait() => Err(cause.clone()),
+            cause = self.replica.ended.wait() => Err(cause.clone()),
             outcome = work => outcome,
         }
-    }
-
-    pub(crate) fn status(&self) -> Status {
-        let held = self.replica.held.borrow().clone();
-        let mut status = Status {
-            node: self.file.node,
-            role: Role::Waiting,
-            leader: None,
-            term: 0,
-            applied_index: held.as_ref().and_then(|held| Some(held.mark.applied?.index)),
-            log_end: held.as_ref().map(|held| held.store.log_range().end.get()),
-            members: Vec::new(),
-            lost: self.lost.clone(),
-        };
-        self.metrics(|it| {
-            // During a membership change, report the old set of voters, which is listed first. Their majority is still
-            // required.
-            let voters = it.membership_config.get_joint_config().first().cloned().unwrap_or_default();
-            let mut members = BTreeMap::new();
-            for (id, node) in it.membership_config.nodes() {
-                let member = Member { node: node_of(*id), address: node.addr.clone(), is_voter: false };
-                members.entry(member.node).or_insert(member).is_voter |= voters.contains(id);
-            }
-            status.role = match it.state {
-                // Report `Waiting` while there is no open store too, because Raft learns a snapshot's membership before
-                // the snapshot is installed.
-                _ if self.ended.initialized() || held.is_none() || !voters.contains(&self.raft_id) => Role::Waiting,
-                ServerState::Leader => Role::Leader,
-                ServerState::Candidate => Role::Candidate,
-                _ => Role::Follower,
-            };
-            (status.leader, status.term) = (it.current_leader.map(node_of), it.current_term);
-            status.members = members.into_values().collect();
-        });
-        status
     }
 }
 

@@ -9,9 +9,11 @@ use tokio::time::sleep;
 use super::shared::{Raft, Shared};
 use crate::state::lock;
 use crate::state::raft_log::RaftLog;
+use crate::state::reserve::Room;
 use crate::types::LogId;
 
 const TRIM_EVERY: Duration = Duration::from_millis(200);
+const RESTATE_EVERY: Duration = Duration::from_secs(1);
 /// The factor by which the Raft log may exceed its usual size limit while a node is catching up, from a snapshot or
 /// from the log.
 const GROWTH: u64 = 16;
@@ -30,11 +32,11 @@ impl Trim {
         Self { log, kept_bytes, last_catch_up: Mutex::default() }
     }
 
-    /// Returns true if a follower that has the log up to `has_up_to` lags so far that replication to it should stop.
+    /// Returns false if a follower that needs the entry `id` lags so far that replication to it should stop.
     /// Raft never purges entries that it is sending, so a follower that keeps falling behind would make the log grow
     /// without limit.
-    pub(super) fn lags_too_far(&self, has_up_to: Option<LogId>) -> bool {
-        self.bytes_after(has_up_to) > self.kept_bytes.saturating_mul(2 * GROWTH)
+    pub(super) fn may_send(&self, id: Option<LogId>) -> bool {
+        self.bytes_after(id) <= self.kept_bytes.saturating_mul(2 * GROWTH)
     }
 
     pub(super) fn note_progress(&self, has_up_to: Option<LogId>) {
@@ -49,15 +51,23 @@ impl Trim {
 
     /// Periodically purges the oldest entries of the Raft log once it exceeds its size limit. Never returns.
     pub(super) async fn run(&self, shared: &Shared, raft: &Raft, is_sending_snapshot: impl Fn() -> bool) {
+        let mut restated = (Instant::now(), 0);
         loop {
             sleep(TRIM_EVERY).await;
             if is_sending_snapshot() {
                 self.hold();
             }
-            let last_catch_up = *lock(&self.last_catch_up);
-            let is_grown = last_catch_up.is_some_and(|at| at.elapsed() < GROWN_FOR);
-            let limit = self.kept_bytes.saturating_mul(if is_grown { GROWTH } else { 1 });
-            let first = self.log.first_within(limit);
+            let end = self.log.indexes().end;
+            if restated.1 != end && restated.0.elapsed() > RESTATE_EVERY && self.log.restate().is_ok() {
+                restated = (Instant::now(), end);
+            }
+            let limit = self.limit(shared);
+            self.log.limit_segments(limit / 4);
+            let mut first = self.log.first_within(limit);
+            if limit == 0 {
+                // Keep what the other nodes still need, because a full disk has no room for a snapshot.
+                first = first.min(super::members::least_replicated(shared).unwrap_or(first));
+            }
             if self.log.bytes_of(0..first) > limit / 4 {
                 let synced = shared.metrics(|it| it.snapshot.next_index()).unwrap_or(0);
                 // Ignore errors. Both calls fail only if Raft has stopped, which stops the node anyway.
@@ -65,6 +75,16 @@ impl Trim {
                 let _ = raft.trigger().purge_log(first.saturating_sub(1)).await;
             }
         }
+    }
+
+    /// Returns how many bytes of the Raft log are to be kept now. On a full disk, the store needs the room more.
+    fn limit(&self, shared: &Shared) -> u64 {
+        if shared.replica.reserve.room() < Room::Plenty {
+            return 0;
+        }
+        let usual = self.kept_bytes.min(shared.replica.settings().disk_budget.map_or(u64::MAX, |budget| budget / 16));
+        let is_grown = lock(&self.last_catch_up).is_some_and(|at| at.elapsed() < GROWN_FOR);
+        usual.saturating_mul(if is_grown { GROWTH } else { 1 })
     }
 
     /// Returns the size of the log entries after `id`, less one maximum frame. The allowance ensures that a follower

@@ -1,5 +1,7 @@
-//! Connections between nodes: certificates, frames and requests.
+//! Connections between nodes: addresses, certificates, frames, requests and timeouts.
 
+pub(crate) mod addresses;
 pub(crate) mod link;
+pub(crate) mod timing;
 pub(crate) mod tls;
 pub(crate) mod wire;

@@ -1,19 +1,22 @@
 //! Mutual TLS between nodes. Each cluster has its own certificate authority, and anyone with a certificate from that
-//! authority is fully trusted.
+//! authority is fully trusted, until the node to which it belongs is removed.
 
 use std::fmt::Display;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use mqsilo::{Error, Result};
 use rcgen::{BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair};
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use rustls::server::WebPkiClientVerifier;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, UnixTime};
+use rustls::server::{ParsedCertificate, WebPkiClientVerifier};
+use rustls::time_provider::TimeProvider;
 use rustls::version::TLS13;
-use rustls::{ClientConfig, RootCertStore, ServerConfig};
+use rustls::{ClientConfig, CommonState, RootCertStore, ServerConfig};
 use tokio_rustls::{TlsAcceptor, TlsConnector};
+use twox_hash::XxHash3_64;
 
 use crate::config;
 use crate::error::invalid;
@@ -70,9 +73,15 @@ impl Credentials {
         FILES.into_iter().zip(&self.0)
     }
 
+    /// Returns the fingerprint of the node's public key.
+    pub(crate) fn key(&self) -> Option<u64> {
+        key_in(self.parse().ok()?.1.first()?)
+    }
+
     pub(crate) fn connector(&self) -> Result<TlsConnector> {
         let (roots, chain, key) = self.parse()?;
-        let builder = ClientConfig::builder_with_provider(provider()).with_protocol_versions(&[&TLS13]);
+        let builder =
+            ClientConfig::builder_with_details(provider(), Arc::new(FixedTime)).with_protocol_versions(&[&TLS13]);
         let config =
             builder.and_then(|builder| builder.with_root_certificates(roots).with_client_auth_cert(chain, key));
         Ok(Arc::new(config.map_err(unusable)?).into())
@@ -82,7 +91,8 @@ impl Credentials {
         let (roots, chain, key) = self.parse()?;
         let verifier =
             WebPkiClientVerifier::builder_with_provider(roots.into(), provider()).build().map_err(unusable)?;
-        let builder = ServerConfig::builder_with_provider(provider()).with_protocol_versions(&[&TLS13]);
+        let builder =
+            ServerConfig::builder_with_details(provider(), Arc::new(FixedTime)).with_protocol_versions(&[&TLS13]);
         let config =
             builder.and_then(|builder| builder.with_client_cert_verifier(verifier).with_single_cert(chain, key));
         Ok(Arc::new(config.map_err(unusable)?).into())
@@ -97,6 +107,28 @@ impl Credentials {
         roots.add(CertificateDer::from_pem_slice(authority).map_err(no_pem(0))?).map_err(unusable)?;
         let chain = vec![CertificateDer::from_pem_slice(own).map_err(no_pem(1))?];
         Ok((roots, chain, PrivateKeyDer::from_pem_slice(key).map_err(no_pem(2))?))
+    }
+}
+
+/// Returns the fingerprint of the public key at the other end of a connection.
+pub(crate) fn key_of_peer(connection: &CommonState) -> Option<u64> {
+    key_in(connection.peer_certificates()?.first()?)
+}
+
+/// Hashes the public key and not the whole certificate, whose signature its holder could alter without invalidating it.
+/// The hash need not resist collisions, because it only ever denies access.
+fn key_in(certificate: &CertificateDer<'_>) -> Option<u64> {
+    Some(XxHash3_64::oneshot(&ParsedCertificate::try_from(certificate).ok()?.subject_public_key_info()))
+}
+
+/// A time at which all of a cluster's certificates are valid. They never expire, so checking them against the real
+/// clock would only lock out a node whose clock is wrong.
+#[derive(Debug)]
+struct FixedTime;
+
+impl TimeProvider for FixedTime {
+    fn current_time(&self) -> Option<UnixTime> {
+        Some(UnixTime::since_unix_epoch(Duration::from_secs(1_700_000_000)))
     }
 }
 

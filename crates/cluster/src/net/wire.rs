@@ -1,18 +1,24 @@
 //! The wire protocol between nodes. Each frame is a 4-byte length followed by an encoded value. A connection starts
-//! with a greeting, and then carries one request at a time.
+//! with a greeting, and then carries requests, which are answered in order.
 
+use std::collections::BTreeMap;
 use std::io;
+use std::time::Duration;
 
 use bytes::Bytes;
-use mqsilo::{Error, ErrorKind};
+use mqsilo::{Error, ErrorKind, PhysicalOffset, Timestamp};
 use openraft::raft::{AppendEntriesRequest, TransferLeaderRequest, VoteRequest};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, ReadHalf, WriteHalf};
 
+use crate::Settings;
+use crate::state::reserve::Room;
 use crate::types::{BATCH_BYTES, MAX_CALL_BYTES, Proposal, Types, Vote, encode};
 
-pub(crate) const VERSION: u32 = 2;
+pub(crate) const VERSION: u32 = 3;
+/// How many requests may await their answers on one connection.
+pub(crate) const MAX_IN_FLIGHT: usize = 8;
 pub(crate) const MAX_GREETING_BYTES: usize = 1024;
 /// The largest frame allowed. It has room for a full batch of log entries that ends with the largest possible proposal.
 pub(crate) const MAX_FRAME_BYTES: usize = MAX_CALL_BYTES + 4 * BATCH_BYTES;
@@ -37,6 +43,35 @@ pub(crate) struct Identity {
     /// True if the node set its data aside at start-up because it was damaged or missing. The data may be usable again
     /// at its next start.
     pub(crate) has_lost_data: bool,
+    /// True once the node runs Raft. Until then it may still be repairing the data of its former Raft id.
+    pub(crate) is_ready: bool,
+}
+
+/// What a node regularly tells the others about itself.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Report {
+    pub(crate) node: u32,
+    /// The node's address according to its own settings.
+    pub(crate) address: Option<String>,
+    /// The new addresses of nodes that have moved, until the cluster has recorded them.
+    pub(crate) moved: BTreeMap<u32, String>,
+    pub(crate) founding: Option<u64>,
+    pub(crate) wall: Timestamp,
+    /// The settings that the node's options ask for.
+    pub(crate) asked: Settings,
+    pub(crate) room: Room,
+    pub(crate) sync_time: Duration,
+    /// True if the node's application waits for the lead, or is using it.
+    pub(crate) wants_lead: bool,
+    pub(crate) knows_leader: bool,
+}
+
+/// A node's checksum after it had applied the entry that it was asked about.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Checksum {
+    pub(crate) value: u64,
+    /// True if the node knows that a majority has the same checksum.
+    pub(crate) is_confirmed: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -47,11 +82,27 @@ pub(crate) enum Request {
     TakeOver(TransferLeaderRequest<Types>),
     Snapshot(SnapshotStep),
     Propose(Proposal),
-    /// Asks the leader for the Raft log index that a read barrier must wait for.
+    /// Tells a node that it lacks entries that it has acknowledged.
+    Reverted,
+    /// Asks the leader for the Raft log id that a read barrier must wait for.
     ReadIndex,
-    Status,
-    ChangeMembers {
-        change: MemberChange,
+    /// Asks for the node's [`Report`], and for its [`Checksum`] after it had applied this many entries.
+    Exchange {
+        report: Report,
+        entries: Option<u64>,
+    },
+    /// Asks for bytes of the segment of the store's log that starts at the offset `base`.
+    ReadLog {
+        base: u64,
+        position: u64,
+        len: u32,
+    },
+    /// Asks for the node's status. With a time, the node first tests for that long whether a write would succeed.
+    Status {
+        check_within: Option<Duration>,
+    },
+    Administer {
+        order: Order,
         is_repeat: bool,
     },
 }
@@ -79,10 +130,21 @@ pub(crate) enum SnapshotStep {
     Install(Vote),
 }
 
+/// An operator's request to the leader. `key` is the fingerprint of the node's public key, if the operator has it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) enum MemberChange {
-    Add { node: u32, address: String },
-    Remove(u32),
+pub(crate) enum Order {
+    Add { node: u32, address: String, key: Option<u64> },
+    Remove { node: u32, key: Option<u64> },
+    HandOver(u32),
+    Configure(Settings),
+    Prune { limits: Settings, drop_before: PhysicalOffset },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Verdict {
+    Done,
+    /// The order has certainly not been carried out, for this reason, which may pass.
+    NotNow(String),
 }
 
 /// An error as it is sent over the network.
@@ -109,7 +171,16 @@ pub(crate) trait Stream: AsyncRead + AsyncWrite + Send + Sync + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Sync + Unpin> Stream for T {}
 
-pub(crate) struct Connection(BufReader<Box<dyn Stream>>);
+pub(crate) struct Connection {
+    pub(crate) reader: Reader,
+    pub(crate) writer: Writer,
+    /// The fingerprint of the other end's public key, if the connection uses TLS.
+    pub(crate) key: Option<u64>,
+}
+
+pub(crate) struct Reader(BufReader<ReadHalf<Box<dyn Stream>>>);
+
+pub(crate) struct Writer(WriteHalf<Box<dyn Stream>>);
 
 /// An encoded value, prefixed with its length as 4 big-endian bytes.
 pub(crate) struct Frame(Vec<u8>);
@@ -132,15 +203,20 @@ impl Frame {
 }
 
 impl Connection {
-    pub(crate) fn new(stream: impl Stream + 'static) -> Self {
-        Self(BufReader::new(Box::new(stream)))
+    pub(crate) fn new(key: Option<u64>, stream: impl Stream + 'static) -> Self {
+        let (reader, writer) = tokio::io::split(Box::new(stream) as Box<dyn Stream>);
+        Self { reader: Reader(BufReader::new(reader)), writer: Writer(writer), key }
     }
+}
 
+impl Writer {
     pub(crate) async fn send(&mut self, frame: &Frame) -> io::Result<()> {
         self.0.write_all(&frame.0).await?;
         self.0.flush().await
     }
+}
 
+impl Reader {
     pub(crate) async fn receive<T: DeserializeOwned>(&mut self, max_len: usize) -> io::Result<T> {
         let invalid = |cause: String| io::Error::new(io::ErrorKind::InvalidData, cause);
         let len = self.0.read_u32().await? as usize;

@@ -12,10 +12,12 @@ use mqsilo::{
     WriteRecord,
 };
 use openraft::EntryPayload;
+use twox_hash::XxHash3_64;
 
 use super::mark::Mark;
+use super::reserve::Reserve;
 use crate::error::outcome_lost_in_snapshot;
-use crate::types::{Call, Entry, Leadership, Membership, Proposal};
+use crate::types::{Call, Control, Entry, Leadership, Membership, Proposal};
 
 /// The size limit for combining consecutive appends into one transaction, which needs only one progress mark. The limit
 /// is lowered to a quarter of a segment if that is less.
@@ -28,8 +30,13 @@ pub(super) struct Applier {
     pub(super) store: Arc<Store>,
     /// The progress mark that was most recently written to the store.
     pub(super) mark: Mark,
+    /// The checksum of the store's last transaction, which [covers](Mark::previous) all earlier ones.
+    pub(super) checksum: u64,
+    /// True if the effect of the last entry depended on lookups in the store's files.
+    pub(super) has_looked_up: bool,
     digest: u32,
     batch_bytes: usize,
+    reserve: Arc<Reserve>,
 }
 
 /// The state of applying one Raft entry's calls to the store.
@@ -42,27 +49,40 @@ struct EntryApplication<'a> {
 }
 
 impl Applier {
-    pub(super) fn new(store: Arc<Store>, mark: Mark) -> Result<Self> {
-        let batch_bytes = MAX_COMBINED_BYTES.min(store.stats()?.segment_bytes / 4) as usize;
-        Ok(Self { digest: store.digest(), store, mark, batch_bytes })
+    pub(super) fn new(store: Arc<Store>, mark: Mark, reserve: Arc<Reserve>) -> Result<Self> {
+        let batch_bytes = MAX_COMBINED_BYTES.min(store.segment_bytes() / 4) as usize;
+        let checksum = XxHash3_64::oneshot(&store.last_applied_bytes()?);
+        Ok(Self { digest: store.digest(), store, mark, checksum, has_looked_up: false, batch_bytes, reserve })
     }
 
     /// Appends `mark` in a transaction that has no other messages. If `time` is `None`, the mark gets the timestamp of
     /// the previous message.
     pub(super) fn write_mark(&mut self, mark: Mark, time: Option<Timestamp>) -> Result<()> {
         let mark = Mark { digest: Some(self.digest).filter(|_| !mark.is_begun), ..mark };
-        self.store
-            .apply(&WriteRecord::default(), &Stamp { time, dedup_window: Duration::ZERO, mark: &mark.to_bytes() })?;
-        self.mark = mark;
-        Ok(())
+        self.store_with_mark(&WriteRecord::default(), mark, time, Duration::ZERO).map(drop)
+    }
+
+    fn store_with_mark(
+        &mut self,
+        write: &WriteRecord<'_>,
+        mark: Mark,
+        time: Option<Timestamp>,
+        dedup_window: Duration,
+    ) -> Result<Vec<Receipt>> {
+        let mark = Mark { previous: self.checksum, ..mark };
+        let stamp = Stamp { time, dedup_window, mark: &mark.to_bytes() };
+        let receipts = self.reserve.insist(|| self.store.apply(write, &stamp))?;
+        (self.mark, self.checksum) = (mark, XxHash3_64::oneshot(&self.store.last_applied_bytes()?));
+        Ok(receipts)
     }
 
     /// Applies one Raft entry to the store. Returns the result of each call if the entry is a proposal that takes
     /// effect, and `None` for a duplicate proposal or any other entry. The outer error means that this node has failed.
     pub(super) fn apply(&mut self, entry: &Entry) -> Result<Option<Vec<Result<Applied>>>> {
         let mut done = Mark { applied: Some(entry.log_id), calls_done: 0, is_begun: false, ..self.mark.clone() };
+        self.has_looked_up = false;
         match &entry.payload {
-            EntryPayload::Normal(it) if it.ticket.number == self.mark.ticket_of(it.node).number + 1 => {
+            EntryPayload::Normal(it) if it.follows(self.mark.ticket_of(it.node)) => {
                 done.tickets.insert(it.node, it.ticket);
                 let dedup_window = Duration::from_millis(it.dedup_window_millis);
                 let application = EntryApplication { applier: self, done, time: it.time, dedup_window };
@@ -86,7 +106,17 @@ impl EntryApplication<'_> {
         // A snapshot can end in the middle of an entry. The calls that it already includes are skipped, and their
         // results are unknown.
         let mut outcomes = Vec::from_iter(calls.iter().take(next).map(|_| Err(outcome_lost_in_snapshot())));
-        while let Some((required_leadership, change)) = calls.get(next) {
+        self.applier.has_looked_up =
+            calls.iter().any(|call| matches!(call, Call::Change((_, change)) if change.depends_on_lookups()));
+        while let Some(call) = calls.get(next) {
+            let (required_leadership, change) = match call {
+                Call::Change(change) => change,
+                Call::Control(control) => {
+                    next += 1;
+                    outcomes.push(Ok(self.control(control, next)?));
+                    continue;
+                }
+            };
             let batchable = self.batchable(&calls[next..], leadership);
             let together = || WriteRecord::batch(batchable.concat());
             if batchable.len() > 1
@@ -119,7 +149,8 @@ impl EntryApplication<'_> {
     /// the size limit.
     fn batchable<'c>(&self, calls: &'c [Call<'c>], leadership: Leadership) -> Vec<&'c [Message<'c>]> {
         let mut bytes = 0;
-        let shares = |(required_leadership, change): &'c Call<'c>| {
+        let shares = |call: &'c Call<'c>| {
+            let Call::Change((required_leadership, change)) = call else { return None };
             let messages =
                 change.as_batch().filter(|_| required_leadership.is_none_or(|wanted| wanted == leadership))?;
             bytes += messages.iter().map(|message| message.contents_len() + UNIT_OVERHEAD).sum::<usize>();
@@ -129,10 +160,11 @@ impl EntryApplication<'_> {
     }
 
     fn write(&mut self, write: &WriteRecord<'_>, calls_done: usize, calls: usize) -> Result<Result<Vec<Receipt>>> {
-        let Applier { store, mark: last, digest, .. } = &mut *self.applier;
+        let Applier { store, mark: last, digest, .. } = &*self.applier;
         let moved: BTreeSet<_> = write.moved().collect();
-        let digest_of_moved = || moved.iter().fold(0, |all, (topic, group)| all ^ store.digest_of(topic, group));
-        let before = digest_of_moved();
+        let digest_of_moved =
+            |store: &Store| moved.iter().fold(0, |all, (topic, group)| all ^ store.digest_of(topic, group));
+        let before = digest_of_moved(store);
         // A write that moves group positions changes the digest, and the new value is only known afterwards. Its mark
         // therefore has no digest, and another mark follows.
         let mark = match moved.is_empty() {
@@ -144,13 +176,17 @@ impl EntryApplication<'_> {
                 ..last.clone()
             },
         };
-        let stamp = Stamp { time: Some(self.time), dedup_window: self.dedup_window, mark: &mark.to_bytes() };
-        let outcome = unless_failed(store.apply(write, &stamp))?;
-        if outcome.is_ok() {
-            *digest ^= before ^ digest_of_moved();
-            *last = mark;
-        }
+        let outcome = unless_failed(self.applier.store_with_mark(write, mark, Some(self.time), self.dedup_window))?;
+        self.applier.digest ^= before ^ digest_of_moved(&self.applier.store);
         Ok(outcome)
+    }
+
+    fn control(&mut self, control: &Control, calls_done: usize) -> Result<Applied> {
+        let charter = self.done.charter.as_deref().cloned().unwrap_or_default().after(control);
+        self.done.charter = Some(charter.into());
+        let (charter, calls_done) = (self.done.charter.clone(), calls_done as u64);
+        let mark = Mark { calls_done, is_begun: false, charter, ..self.applier.mark.clone() };
+        self.applier.write_mark(mark, Some(self.time)).map(|()| Applied::default())
     }
 
     /// Applies an administrative change, such as deleting a topic or pruning. Such a change is not atomic with the log,
@@ -163,26 +199,23 @@ impl EntryApplication<'_> {
             applier.write_mark(Mark { calls_done, is_begun: true, ..applier.mark.clone() }, Some(self.time))?;
         }
         let store = &applier.store;
-        store.sync()?;
-        let outcome = match admin {
-            AdminRecord::Subscribe { group, topic } => {
-                store.group(group).and_then(|it| it.subscribe(topic)).map(|()| false)
-            }
-            AdminRecord::RemoveGroup(group) => store.group(group).and_then(mqsilo::Group::remove).map(|()| false),
+        applier.reserve.insist(|| store.sync())?;
+        let had_topic = matches!(admin, AdminRecord::DeleteTopic(topic) if store.topics().iter().any(|it| it == topic));
+        let outcome = applier.reserve.insist(|| match admin {
+            AdminRecord::Subscribe { group, topic } => store.group(group).and_then(|it| it.subscribe(topic)),
+            AdminRecord::RemoveGroup(group) => store.group(group).and_then(mqsilo::Group::remove),
             // Unsubscribe explicitly. A crash can leave a deleted topic's subscriptions behind, and repeating the
             // deletion alone would then do nothing.
-            AdminRecord::DeleteTopic(topic) => {
-                store.delete_topic(topic).and_then(|had| store.unsubscribe_all(topic).map(|()| had))
-            }
+            AdminRecord::DeleteTopic(topic) => store.delete_topic(topic).and_then(|_| store.unsubscribe_all(topic)),
             AdminRecord::Prune { before, drop_unread } => {
                 // Checkpoint after pruning, so that a full disk is reported. Pruning itself continues even if it cannot
                 // save the groups' positions.
                 let pruned = store.prune(&Retention::new().drop_before(before).drop_unread(drop_unread));
-                pruned.and_then(|_| store.checkpoint()).map(|()| false)
+                pruned.and_then(|_| store.checkpoint())
             }
-        };
+        });
         applier.digest = store.digest();
-        Ok(unless_failed(outcome)?.map(|had_topic| Applied { had_topic, ..Applied::default() }))
+        Ok(unless_failed(outcome)?.map(|()| Applied { had_topic, ..Applied::default() }))
     }
 }
 
@@ -209,8 +242,27 @@ mod tests {
     use crate::types::{LogId, Ticket, encode};
 
     fn applier(dir: &std::path::Path, mark: Mark) -> Applier {
-        let options = mqsilo::Options::new().segment_bytes(1 << 16).for_member(1 << 16).unwrap().0;
-        Applier::new(options.open(dir).unwrap().into(), mark).unwrap()
+        let options = mqsilo::Options::new().segment_bytes(1 << 16).for_member(1 << 16);
+        Applier::new(options.open(dir).unwrap().into(), mark, reserve(dir)).unwrap()
+    }
+
+    fn reserve(dir: &std::path::Path) -> Arc<Reserve> {
+        Reserve::new(dir.join("reserve"), Arc::default()).into()
+    }
+
+    #[test]
+    fn a_checksum_covers_earlier_entries_and_survives_a_restart() {
+        let checksums = ["one", "other"].map(|first| {
+            let dir = tempfile::tempdir().unwrap();
+            let mut applier = applier(dir.path(), Mark { charter: Some(Arc::default()), ..Mark::default() });
+            applier.apply(&entry(&[ChangeRecord::Append(Message::new("t", &format!("{first:5}")))])).unwrap();
+            applier.write_mark(applier.mark.clone(), None).unwrap();
+            let (checksum, mark) = (applier.checksum, Mark::last_in(&applier.store).unwrap());
+            drop(applier);
+            assert_eq!(self::applier(dir.path(), mark).checksum, checksum);
+            checksum
+        });
+        assert_ne!(checksums[0], checksums[1]);
     }
 
     fn entry(changes: &[ChangeRecord<'_>]) -> Entry {
@@ -242,7 +294,8 @@ mod tests {
             store.append(Message::new("t", &vec![0; 100_000])).unwrap();
         }
         store.close().unwrap();
-        let mut applier = Applier::new(Store::open(dir.path()).unwrap().into(), Mark::default()).unwrap();
+        let mut applier =
+            Applier::new(Store::open(dir.path()).unwrap().into(), Mark::default(), reserve(dir.path())).unwrap();
         assert_eq!(applier.store.log_range().start.get(), 0);
         let before = (2 << 24).into();
         applier.apply(&entry(&[ChangeRecord::Admin(AdminRecord::Prune { before, drop_unread: false })])).unwrap();

@@ -51,6 +51,15 @@ impl Directory {
         self.own().join("outgoing")
     }
 
+    pub(super) fn reserve(&self) -> PathBuf {
+        self.own().join("reserve")
+    }
+
+    /// Returns the path of the segment of the store's log that starts at the offset `base`.
+    pub(crate) fn segment(&self, base: u64) -> PathBuf {
+        self.store.join(format!("commitlog/{base:020}"))
+    }
+
     pub(super) fn lock(&self) -> Result<Lock> {
         let in_use =
             || in_file(ErrorKind::Locked, &self.store, "a node or another writer has this store open; stop that first");
@@ -97,6 +106,16 @@ impl Directory {
             fs::rename(&self.journal(), &self.former_journal())?;
         }
         self.set_joined(false)
+    }
+
+    /// Gives up data that is intact but is not the cluster's, so that no later start returns to it. The Raft log moves
+    /// to `saved` now, and the store follows when a snapshot replaces it.
+    pub(crate) fn abandon(&self) -> Result<()> {
+        self.set_joined(false)?;
+        let saved = self.store.join(OWN).join("saved");
+        fs::create_dir_durably(&saved)?;
+        fs::rename(&self.journal(), &fs::next_numbered(&saved, "raft-", "", 1)?)?;
+        Ok(fs::sync_dir(&saved).and_then(|()| fs::sync_dir(&self.own()))?)
     }
 
     pub(super) fn restore_former_journal(&self) -> Result<()> {

@@ -21,6 +21,8 @@ const ENTRY: i32 = 1;
 const TRUNCATE_FROM: i32 = 2;
 const PURGE_TO: i32 = 3;
 const VOTE: i32 = 4;
+/// About how many bytes a record takes in addition to its body.
+const RECORD_OVERHEAD: u64 = 115;
 const SYNCED_RANGE_BYTES: usize = 3 * 8 + 4;
 
 #[derive(Debug)]
@@ -33,12 +35,20 @@ pub(crate) struct Journal {
 
 #[derive(Debug, Default)]
 struct Contents {
-    /// The position in the commit log of each Raft entry, starting with the entry at `first_index`.
-    offsets: VecDeque<u64>,
+    /// The place of each Raft entry, starting with the entry at `first_index`.
+    places: VecDeque<Place>,
     first_index: u64,
+    /// The total size of all records so far. Offsets do not give sizes, because a segment can be sealed early.
+    bytes: u64,
     vote: Option<Vec<u8>>,
     /// The encoded log id of the last entry that was purged.
     purged: Option<Vec<u8>>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Place {
+    offset: u64,
+    bytes_before: u64,
 }
 
 /// Syncs the journal and frees its old segments. It is separate from [`Journal`] so that a sync does not block appends.
@@ -71,6 +81,16 @@ impl Journal {
     /// Opens the journal in `dir` and truncates any torn tail. Returns `None` if there is no journal, and fails with
     /// [`ErrorKind::Damaged`] if anything that was synced has been lost.
     pub(crate) fn open(dir: &Path, options: commitlog::Options) -> Result<Option<Self>> {
+        Self::open_needing(dir, options, None)
+    }
+
+    /// Like [`open`](Self::open), but with `needed_from` it tolerates damage that is followed by the vote and by all
+    /// entries from that index on. Everything before the damage is then left out.
+    pub(crate) fn open_needing(
+        dir: &Path,
+        options: commitlog::Options,
+        needed_from: Option<u64>,
+    ) -> Result<Option<Self>> {
         let damaged =
             |cause: &dyn std::fmt::Display| Error::new(ErrorKind::Damaged, format!("{}: {cause}", dir.display()));
         let path = dir.join("synced");
@@ -83,8 +103,23 @@ impl Journal {
         };
         let found = options.inspect(dir.join("log")).map_err(unless_io)?;
         let (mut contents, mut tail) = (Contents::default(), found.tail(found.start()));
-        while let Some(unit) = tail.next_unit().map_err(unless_io)? {
-            contents.replay(&unit).ok_or_else(|| damaged(&"the Raft log has a record that makes no sense"))?;
+        let mut has_gap = false;
+        loop {
+            match tail.next_unit().map_err(unless_io)? {
+                Some(unit) if contents.replay(&unit).is_some() => continue,
+                Some(_) if needed_from.is_none() => {
+                    return Err(damaged(&"the Raft log has a record that makes no sense"));
+                }
+                Some(_) => {}
+                None if needed_from.is_none() || tail.next_offset().get() >= synced.end => break,
+                None if tail.skip_damage().map_err(unless_io)?.is_none() => break,
+                None => {}
+            }
+            // The lost records may have been of any kind, so nothing that precedes them is known to be still valid.
+            (contents, has_gap) = (Contents { first_index: u64::MAX, ..Contents::default() }, true);
+        }
+        if has_gap && (contents.vote.is_none() || Some(contents.first_index) > needed_from) {
+            return Err(damaged(&"the Raft log has lost records that are still needed"));
         }
         let (start, end) = (found.start(), tail.next_offset());
         if start.get() > synced.start || end.get() < synced.end {
@@ -134,20 +169,37 @@ impl Journal {
     /// Reads the record of the entry at `index`, which must be within [`indexes`](Self::indexes). The encoded entry is
     /// the body of the returned unit.
     pub(crate) fn entry(&self, index: u64) -> Result<Unit<Bytes>> {
-        Ok(self.appender.log().read(self.offset_of(index).into())?)
+        let place = self.contents.place_of(index).map(|place| place.offset.into());
+        Ok(self.appender.log().read(place.unwrap_or(self.appender.log().end()))?)
     }
 
-    /// Returns the position in the commit log of the entry at `index`. An index before the first entry gives the first
-    /// entry's position, and one after the last gives the end of the log.
-    pub(crate) fn offset_of(&self, index: u64) -> u64 {
-        let place = index.saturating_sub(self.contents.first_index).try_into().unwrap_or(usize::MAX);
-        self.contents.offsets.get(place).copied().unwrap_or(self.appender.log().end().get())
+    /// Returns the total size of the records before the entry at `index`. An index before the first entry counts as the
+    /// first entry, and one after the last as the end of the log.
+    pub(crate) fn bytes_before(&self, index: u64) -> u64 {
+        self.contents.place_of(index).map_or(self.contents.bytes, |place| place.bytes_before)
     }
 
     /// Returns the index of the first entry that starts within the last `bytes` bytes of the log.
     pub(crate) fn first_within(&self, bytes: u64) -> u64 {
-        let from = self.appender.log().end().get().saturating_sub(bytes);
-        self.contents.first_index + self.contents.offsets.partition_point(|&offset| offset < from) as u64
+        let from = self.contents.bytes.saturating_sub(bytes);
+        self.contents.first_index + self.contents.places.partition_point(|place| place.bytes_before < from) as u64
+    }
+
+    /// Starts a new segment after every `bytes`, so that a purge can free the log in smaller steps.
+    pub(crate) fn limit_segments(&mut self, bytes: u64) {
+        const STEP: u64 = 2 << 20;
+        let whole = self.appender.log().segment_bytes();
+        // An appender cannot return to filling whole segments, but it can come close.
+        if bytes < whole || self.appender.fill_bytes() < whole {
+            self.appender.seal_early(bytes.min(whole.saturating_sub(STEP)));
+        }
+    }
+
+    /// Records the end of the log and the vote again, so that damage to the records before them
+    /// [can be tolerated](Self::open_needing).
+    pub(crate) fn restate(&mut self) -> Result<()> {
+        self.truncate_from(self.indexes().end)?;
+        self.contents.vote.clone().map_or(Ok(()), |vote| self.set_vote(&vote))
     }
 
     /// Appends the entry at `index`, replacing any entries from that index on. Like every write to the journal, it only
@@ -159,41 +211,45 @@ impl Journal {
                 format!("entry {index} would leave a hole in the Raft log"),
             ));
         }
-        self.write(ENTRY, index, entry)
+        self.write(ENTRY, index, entry).map(drop)
     }
 
     pub(crate) fn truncate_from(&mut self, index: u64) -> Result<()> {
-        self.write(TRUNCATE_FROM, index, &[])
+        self.write(TRUNCATE_FROM, index, &[]).map(drop)
     }
 
     pub(crate) fn set_vote(&mut self, vote: &[u8]) -> Result<()> {
-        self.write(VOTE, 0, vote)
+        self.write(VOTE, 0, vote).map(drop)
     }
 
     /// Purges all entries up to and including `index`, whose encoded log id is `name`. The vote is written again so
     /// that it survives. Returns the offset before which the log can be [freed](Syncer::free_before).
     pub(crate) fn purge_to(&mut self, index: u64, name: &[u8]) -> Result<u64> {
-        let needed_from = self.offset_of(index + 1);
-        self.write(PURGE_TO, index, name)?;
+        let record = self.write(PURGE_TO, index, name)?;
+        let needed_from = self.contents.places.front().map_or(record, |place| place.offset);
         self.contents.vote.clone().map_or(Ok(()), |vote| self.set_vote(&vote))?;
         Ok(needed_from)
     }
 
-    fn write(&mut self, kind: i32, index: u64, body: &[u8]) -> Result<()> {
+    fn write(&mut self, kind: i32, index: u64, body: &[u8]) -> Result<u64> {
         let message = Message::new(TOPIC, body).flag(kind);
         let offset = self.appender.append(&self.encoder.prepare(&message)?, index.into(), Timestamp::default())?;
         self.contents.apply_record(kind, index, body, offset);
-        Ok(())
+        Ok(offset.get())
     }
 }
 
 impl Contents {
     fn indexes(&self) -> Range<u64> {
-        self.first_index..self.first_index + self.offsets.len() as u64
+        self.first_index..self.first_index + self.places.len() as u64
+    }
+
+    fn place_of(&self, index: u64) -> Option<&Place> {
+        self.places.get(index.saturating_sub(self.first_index).try_into().ok()?)
     }
 
     fn can_append(&self, index: u64) -> bool {
-        self.offsets.is_empty() || index <= self.indexes().end
+        self.places.is_empty() || index <= self.indexes().end
     }
 
     fn replay(&mut self, unit: &Unit<Bytes>) -> Option<()> {
@@ -208,19 +264,23 @@ impl Contents {
         let count_before = |index: u64| (index.clamp(self.first_index, self.indexes().end) - self.first_index) as usize;
         match kind {
             ENTRY => {
-                self.offsets.truncate(count_before(index));
-                self.first_index = index - self.offsets.len() as u64;
-                self.offsets.push_back(offset.get());
+                self.places.truncate(count_before(index));
+                self.first_index = index - self.places.len() as u64;
+                self.places.push_back(Place { offset: offset.get(), bytes_before: self.bytes });
             }
-            TRUNCATE_FROM => self.offsets.truncate(count_before(index)),
+            TRUNCATE_FROM => {
+                self.places.truncate(count_before(index));
+                self.first_index = self.first_index.min(index);
+            }
             PURGE_TO => {
                 let count = count_before(index.saturating_add(1));
-                self.offsets.drain(..count);
+                self.places.drain(..count);
                 self.first_index += count as u64;
                 self.purged = Some(body.to_vec());
             }
             _ => self.vote = Some(body.to_vec()),
         }
+        self.bytes += RECORD_OVERHEAD + body.len() as u64;
     }
 }
 

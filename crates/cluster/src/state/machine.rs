@@ -9,6 +9,7 @@ use openraft::type_config::alias::{SnapshotMetaOf, SnapshotOf};
 use openraft::{EntryPayload, RaftSnapshotBuilder, Snapshot};
 
 use super::proposals::Proposals;
+use super::raft_log::fail;
 use super::replica::Replica;
 use crate::types::{LogId, Membership, Types};
 
@@ -33,7 +34,7 @@ impl Machine {
         work: impl FnOnce(&Self) -> mqsilo::Result<T> + Send + 'static,
     ) -> io::Result<T> {
         let this = self.clone();
-        tokio::task::spawn_blocking(move || work(&this)).await?.map_err(io::Error::other)
+        tokio::task::spawn_blocking(move || work(&this)).await?.map_err(|cause| fail(&self.replica.ended, cause))
     }
 
     fn snapshot(&self, meta: SnapshotMetaOf<Types>) -> SnapshotOf<Types, Origin> {
@@ -66,7 +67,8 @@ impl RaftStateMachine<Types> for Machine {
         self.blocking(move |Self { replica, proposals }| {
             replica.apply(&entries, |entry, outcomes| {
                 if let EntryPayload::Normal(proposal) = &entry.payload {
-                    proposals.note_applied(proposal.node, proposal.ticket, Some(outcomes));
+                    let needed = replica.agreement.progress().needed;
+                    proposals.note_applied(proposal.node, proposal.ticket, Some((outcomes, needed)));
                 }
             })
         })

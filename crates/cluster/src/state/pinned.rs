@@ -13,8 +13,9 @@ use openraft::{BasicNode, EntryPayload};
 use serde::{Deserialize, Serialize};
 
 use super::journal::Journal;
-use super::mark::Mark;
-use crate::types::{Call, Entry, Leadership, LogId, Membership, Proposal, Ticket, Vote, decode, encode};
+use super::mark::{Charter, Mark};
+use crate::Settings;
+use crate::types::{ChangeCall, Control, Entry, Leadership, LogId, Membership, Proposal, Ticket, Vote, decode, encode};
 
 /// Decodes a hex string. Spaces are ignored, and only separate the fields for readability.
 fn bytes_of(hex: &str) -> Vec<u8> {
@@ -90,12 +91,33 @@ fn marks_keep_their_bytes() {
         digest: Some(6),
         tickets: [(1, Ticket { number: 2, process: 3 })].into(),
         membership: Membership::new(Some(LogId::new(Leadership { term: 1, node_id: 7 }, 2)), joint_members()).into(),
+        ..Mark::default()
     };
     let full = "01 0a 01020304 05 00 0106 01010203 01010702 02 0107 020708 03 0703613a31 0803623a32 0903633a33";
     for (mark, hex) in [(mark, full), (Mark { is_begun: true, ..Mark::default() }, "01 00 00 00 01 00 00 00 00 00")] {
         assert_eq!(mark.to_bytes(), bytes_of(hex));
         assert_pinned!((u8, Mark), (1, mark), hex);
     }
+}
+
+#[test]
+fn settings_keys_and_the_marks_that_hold_them_keep_their_bytes() {
+    let settings = Settings {
+        keep_for_millis: Some(1),
+        keep_bytes: Some(2),
+        drop_unread: true,
+        dedup_window_millis: Some(3),
+        disk_budget: Some(4),
+        drop_oldest: false,
+    };
+    let (adopted, both) = (Settings::default(), "0101 0102 01 0103 0104 00 000000000000");
+    assert_eq!(Control::Settings { settings, adopted }.to_call(), bytes_of(&format!("02 00 {both}")));
+    assert_eq!(Control::Key { node: 5, key: 6 }.to_call(), bytes_of("02 01 05 06"));
+
+    let charter = Some(Charter { settings, adopted, keys: [(5, 6)].into() }.into());
+    let bytes = bytes_of(&format!("02 00 00 00 00 00 00 00 00 00 0000000000000007 {both} 010506"));
+    assert_eq!(Mark { previous: 7, charter, ..Mark::default() }.to_bytes(), bytes);
+    assert_eq!(Mark::from_bytes(&bytes).unwrap().to_bytes(), bytes);
 }
 
 #[test]
@@ -117,14 +139,14 @@ fn appends_and_batches_keep_their_bytes() {
         .born_host("10.0.0.1:7".parse().unwrap())
         .store_host("[::2]:8".parse().unwrap());
     assert_pinned!(
-        Call<'_>,
+        ChangeCall<'_>,
         (None, ChangeRecord::Append(full)),
         "00 00 0174 0162 03 02016b016c 0167 02 01700176 08554e49515f4b45590169 03720173 02040608 010a 010c \
          01000a00000107 01010000000000000000000000000000000208 00 01"
     );
     let batch = WriteRecord::batch(vec![Message::new("t", "a"), Message::new("u", "b").copied(true)]);
     assert_pinned!(
-        Call<'_>,
+        ChangeCall<'_>,
         (Some(Leadership { term: 2, node_id: 3 }), ChangeRecord::Write(batch)),
         "010203 01 02 0174 0161 00 00 00 00 00 00000000 0000 0000 00 00 \
                       0175 0162 00 00 00 00 00 00000000 0000 0000 01 00 \
@@ -141,7 +163,7 @@ fn every_administrative_change_keeps_its_bytes() {
         (AdminRecord::Prune { before: 300.into(), drop_unread: false }, "00 02 03 ac02 00"),
         (AdminRecord::Prune { before: 0.into(), drop_unread: true }, "00 02 03 00 01"),
     ] {
-        assert_pinned!(Call<'_>, (None, ChangeRecord::Admin(admin)), hex);
+        assert_pinned!(ChangeCall<'_>, (None, ChangeRecord::Admin(admin)), hex);
     }
 }
 
@@ -149,7 +171,7 @@ fn every_administrative_change_keeps_its_bytes() {
 /// one with the key `k`.
 fn store_in(dir: &tempfile::TempDir) -> Store {
     let options = Options::new().segment_bytes(1 << 16).queue_file_entries(8).index_slots(4).index_entries(16);
-    let store = options.for_member(1 << 16).unwrap().0.open(dir.path()).unwrap();
+    let store = options.for_member(1 << 16).open(dir.path()).unwrap();
     let message = Message::new("t", "").queue(1);
     store.append_batch(&[message.clone().key("k"), message.clone(), message]).unwrap();
     store
@@ -159,7 +181,9 @@ fn store_in(dir: &tempfile::TempDir) -> Store {
 /// to the store crate, so the tests pin their encoding through its effect on a store.
 fn apply_transaction(store: &Store, conditions: &str, moves: &str) -> Result<()> {
     let bytes = bytes_of(&format!("00 01 00 {conditions} {moves} 01"));
-    let (None, ChangeRecord::Write(write)) = round_trip::<Call<'_>>(&bytes) else { panic!("the call is not a write") };
+    let (None, ChangeRecord::Write(write)) = round_trip::<ChangeCall<'_>>(&bytes) else {
+        panic!("the call is not a write")
+    };
     store.apply(&write, &Stamp { time: None, dedup_window: Duration::ZERO, mark: b"" }).map(drop)
 }
 

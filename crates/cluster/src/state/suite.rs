@@ -23,9 +23,10 @@ impl StoreBuilder<Types, RaftLog, Machine, TempDir> for Builder {
         let dir = tempfile::tempdir().unwrap();
         let small = Options::new().segment_bytes(1 << 16).queue_file_entries(100).index_slots(4).index_entries(16);
         let directory = Directory { store: dir.path().to_owned() };
-        let opened = startup::open(directory, 1, small.for_member(1 << 16).unwrap().0).unwrap();
-        opened.replica.found(Mark::default()).unwrap();
-        let proposals = Arc::new(Proposals::new(1, Duration::ZERO, Duration::ZERO, 0));
+        let _lock = startup::lock(&directory, 1).unwrap();
+        let opened = startup::open(&directory, 1, &small.for_member(1 << 16)).unwrap();
+        opened.replica.found(Mark::default(), Default::default()).unwrap();
+        let proposals = Arc::new(Proposals::new(1, Duration::ZERO, 0));
         Ok((dir, opened.log, Machine { replica: opened.replica.into(), proposals }))
     }
 }

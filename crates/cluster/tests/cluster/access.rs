@@ -84,3 +84,14 @@ fn idle_connections_keep_no_member_out() {
     let _idle: Vec<_> = (0..200).map(|_| TcpStream::connect(&address).unwrap()).collect();
     assert!(rig.admin().status().unwrap()[0].status.is_ok());
 }
+
+#[test]
+fn no_store_is_created_in_the_directory_of_a_node_or_a_cluster() {
+    let rig = Rig::planned(2, |setup| setup);
+    for dir in [rig.path().to_owned(), rig.path().join("node-2")] {
+        assert_eq!(mqsilo::Store::open(&dir).unwrap_err().kind(), ErrorKind::InvalidInput);
+        assert!(!dir.join("commitlog").exists());
+    }
+    let hasty = rig.config(1).election_timeout(std::time::Duration::ZERO);
+    assert!(Node::start(hasty).unwrap_err().to_string().contains("election timeout"));
+}

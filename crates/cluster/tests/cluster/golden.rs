@@ -9,12 +9,12 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use mqsilo::{CLUSTER_TOPIC, ErrorKind, Message, Options, ResetTo, Retention, Store};
-use mqsilo_cluster::Config;
+use mqsilo_cluster::{Admin, Config, Settings};
 
 use self::journal::Journal;
-use crate::rig::{Rig, bodies};
+use crate::rig::{Rig, bodies, eventually};
 
-const NEWEST: &str = "format-1";
+const NEWEST: &str = "format-2";
 const NODES: [u32; 3] = [1, 2, 3];
 const SEGMENT_BYTES: u64 = 8192;
 const RAFT: &str = "mqsilo/cluster/raft";
@@ -32,7 +32,8 @@ fn tiny(config: Config) -> Config {
 
 fn copy(from: &Path, to: &Path) {
     fs::create_dir_all(to).unwrap();
-    for entry in fs::read_dir(from).unwrap().map(Result::unwrap).filter(|entry| entry.file_name() != "staging") {
+    let is_kept = |entry: &fs::DirEntry| entry.file_name() != "staging" && entry.file_name() != "reserve";
+    for entry in fs::read_dir(from).unwrap().map(Result::unwrap).filter(is_kept) {
         let target = to.join(entry.file_name());
         if entry.path().is_dir() { copy(&entry.path(), &target) } else { _ = fs::copy(entry.path(), target).unwrap() }
     }
@@ -186,9 +187,15 @@ fn the_nodes_of_every_release_apply_their_raft_logs_and_go_on() {
         rig.assert_same_logs();
 
         order_and_bill(&rig.store(3), 4);
+        let settings = Settings::default().with_retention(&Retention::new().keep_bytes(1 << 30));
+        let admin = Admin::open(rig.path().join("node-1")).unwrap();
+        admin.configure(settings).unwrap();
         NODES.into_iter().for_each(|node| rig.stop(node));
         rig.start_all(3);
         NODES.into_iter().for_each(|node| assert_whole(&rig.store(node), 5));
+        assert_eq!(admin.settings().unwrap(), settings);
+        eventually("the nodes agree", || admin.health().unwrap().is_healthy().then_some(()));
+        assert!(rig.nodes.values().all(|node| node.status().lost.is_none()));
         rig.assert_same_logs();
     }
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use mqsilo::{ErrorKind, Message, QueueOffset, ResetTo, Retention};
 use mqsilo_cluster::Role;
 
-use crate::rig::{Rig, bodies, eventually};
+use crate::rig::{Rig, bodies, copy, eventually};
 
 const FIRST_SEGMENT: &str = "commitlog/00000000000000000000";
 const RAFT_SEGMENT: &str = "mqsilo/cluster/raft/log/00000000000000000000";
@@ -53,7 +53,7 @@ fn a_node_that_has_lost_anything_heals_from_the_others() {
         rig.assert_same_logs();
         assert_eq!(rig.store(node).group("g").unwrap().lag("t").unwrap(), u64::from(round) + 1);
     }
-    assert!(rig.data(2).join("mqsilo/saved/replaced-1").join(FIRST_SEGMENT).is_file());
+    assert!(rig.data(1).join("mqsilo/saved/replaced-1").join(FIRST_SEGMENT).is_file());
 }
 
 #[test]
@@ -140,7 +140,7 @@ fn nodes_that_start_before_their_disks_are_mounted_lose_nothing() {
 fn the_first_node_never_founds_its_cluster_again() {
     let mut rig = Rig::tuned(1, |config| config.timeout(Duration::from_secs(4)));
     rig.stop(1);
-    fs::remove_dir_all(rig.data(1)).unwrap();
+    fs::remove_dir_all(rig.data(1)).and_then(|()| fs::remove_file(rig.path().join("node-1/founded"))).unwrap();
     rig.start(1);
     assert!(rig.nodes[&1].barrier().is_err());
 }
@@ -198,16 +198,128 @@ fn a_store_that_a_snapshot_has_replaced_takes_no_write_and_passes_no_barrier() {
 }
 
 #[test]
-fn a_node_that_meets_damage_in_a_repeat_stops_and_stores_no_second_copy() {
-    let mut rig = Rig::new(3);
+fn a_node_that_meets_damage_in_a_repeat_heals_and_stores_no_second_copy() {
+    let rig = Rig::new(3);
     let (damaged, store) = (rig.follower(), rig.store(rig.leader()));
     let payment = Message::new("t", "42.00 EUR").dedup_id("p-1");
     let first = store.append(payment.clone()).unwrap();
     rig.settle();
     overwrite(&rig.data(damaged).join(FIRST_SEGMENT), first.physical_offset().get() + 90, b"x");
     assert!(store.append(payment).unwrap().is_duplicate());
-    eventually("it stops", || rig.nodes[&damaged].failure());
-    assert!(rig.nodes.remove(&damaged).unwrap().shutdown().is_err());
-    rig.start(damaged);
+    eventually("it notices", || rig.nodes[&damaged].status().lost);
     assert_eq!(bodies(&rig.store(damaged), "t"), ["42.00 EUR"]);
+    rig.assert_same_logs();
+}
+
+/// Damages one message that is stored nowhere else on the node, and a different one on each node.
+fn damage_a_message(rig: &Rig, node: u32) {
+    let (path, body) = (rig.data(node).join(FIRST_SEGMENT), format!("{:0200}", 10 * node));
+    let at = fs::read(&path).unwrap().windows(200).position(|bytes| bytes == body.as_bytes()).unwrap();
+    overwrite(&path, at as u64, b"\xff");
+}
+
+#[test]
+fn damage_in_different_places_on_all_nodes_costs_nothing() {
+    let mut rig = Rig::tuned(3, |config| config.scrub_interval(Duration::from_millis(200)));
+    rig.append(1, 0..400);
+    let expected = bodies(&rig.store(1), "t");
+    for are_running in [true, false] {
+        rig.settle();
+        if are_running {
+            (1..=3).for_each(|node| rig.store(node).checkpoint().unwrap());
+            (1..=3).for_each(|node| damage_a_message(&rig, node));
+        } else {
+            (1..=3).for_each(|node| rig.stop(node));
+            (1..=3).for_each(|node| damage_a_message(&rig, node));
+            (1..=3).for_each(|node| overwrite(&rig.data(node).join(RAFT_SEGMENT), 5000 * u64::from(node), b"\xff\xfe"));
+            (1..=3).for_each(|node| rig.start(node));
+        }
+        (1..=3).for_each(|node| _ = eventually("it notices", || rig.nodes[&node].status().lost));
+        assert!((1..=3).all(|node| bodies(&rig.store(node), "t") == expected));
+        rig.assert_same_logs();
+    }
+    assert!((1..=3).all(|node| !rig.data(node).join("mqsilo/saved/replaced-1").exists()));
+}
+
+#[test]
+fn a_node_that_decides_a_write_unlike_the_others_acknowledges_nothing_and_heals() {
+    let rig = Rig::tuned(3, |config| config.scrub_interval(Duration::MAX));
+    let (damaged, store) = (rig.follower(), rig.store(rig.leader()));
+    store.append(Message::new("seats", "Ada").key("seat-1")).unwrap();
+    let own = rig.store(damaged);
+    own.checkpoint().unwrap();
+    // This changes the hash of the index's first entry, which follows the header, 64 slots and an unused entry.
+    let index = fs::read_dir(rig.data(damaged).join("index")).unwrap().next().unwrap().unwrap().path();
+    let at = 40 + 64 * 4 + 20;
+    overwrite(&index, at as u64, &[fs::read(&index).unwrap()[at] ^ 1]);
+    assert_eq!(own.find("seats", "seat-1").count(), 0);
+
+    let taken = own.transaction().if_newest("seats", "seat-1", None).append(Message::new("seats", "Bob")).commit();
+    assert_eq!(taken.unwrap_err().kind(), ErrorKind::OutcomeUnknown);
+    drop(own);
+    assert_eq!(bodies(&rig.store(damaged), "seats"), ["Ada"]);
+    assert!(rig.nodes[&damaged].status().lost.is_some());
+    rig.assert_same_logs();
+}
+
+/// Returns the leader and the other two nodes, and a copy of the data of the first of those from before the last write.
+/// That write has not reached the second, which is stopped.
+fn with_an_old_copy(rig: &mut Rig) -> ([u32; 3], std::path::PathBuf) {
+    let (leader, old) = (rig.leader(), rig.path().join("old"));
+    let [copied, lagging] = [1, 2].map(|step| (leader + step - 1) % 3 + 1);
+    rig.store(leader).append(Message::new("t", "first")).unwrap();
+    rig.settle();
+    rig.stop(copied);
+    copy(&rig.data(copied), &old);
+    rig.start(copied);
+    rig.settle();
+    rig.stop(lagging);
+    rig.store(leader).append(Message::new("t", "second")).unwrap();
+    ([leader, copied, lagging], old)
+}
+
+#[test]
+fn the_leader_notices_an_old_copy_and_nothing_is_lost() {
+    let mut rig = Rig::new(3);
+    let ([leader, copied, lagging], old) = with_an_old_copy(&mut rig);
+    rig.start(lagging);
+    rig.settle();
+    rig.stop(copied);
+    fs::remove_dir_all(rig.data(copied)).and_then(|()| fs::rename(old, rig.data(copied))).unwrap();
+    let term = rig.nodes[&leader].status().term;
+    rig.start(copied);
+    assert_eq!(bodies(&rig.store(copied), "t"), ["first", "second"]);
+    // A leader that is elected in between takes the node for one that lags, which is just as safe.
+    let status = rig.nodes[&copied].status();
+    assert!(status.term != term || status.lost.unwrap().contains("old copy"));
+    rig.assert_same_logs();
+}
+
+#[test]
+fn a_node_whose_writes_an_old_copy_has_outvoted_keeps_them_aside_and_follows_the_majority() {
+    let mut rig = Rig::new(3);
+    let ([leader, copied, lagging], old) = with_an_old_copy(&mut rig);
+    [copied, leader].into_iter().for_each(|node| rig.stop(node));
+    fs::remove_dir_all(rig.data(copied)).and_then(|()| fs::rename(old, rig.data(copied))).unwrap();
+    [copied, lagging].into_iter().for_each(|node| rig.start(node));
+    rig.store(copied).append(Message::new("t", "later")).unwrap();
+    rig.start(leader);
+    assert_eq!(bodies(&rig.store(leader), "t"), ["first", "later"]);
+    assert!(rig.nodes[&leader].status().lost.is_some());
+    let saved = mqsilo::Store::open_read_only(rig.data(leader).join("mqsilo/saved/replaced-1")).unwrap();
+    assert_eq!(bodies(&saved, "t"), ["first", "second"]);
+    rig.assert_same_logs();
+}
+
+#[test]
+fn a_node_is_repaired_by_nodes_that_its_settings_do_not_list() {
+    let mut rig = Rig::new(1);
+    rig.append(1, 0..100);
+    rig.admin().add(&crate::rig::free_address()).unwrap();
+    rig.start(2);
+    rig.settle();
+    rig.stop(1);
+    damage_a_message(&rig, 1);
+    rig.start(1);
+    assert_eq!(bodies(&rig.store(1), "t").len(), 100);
 }

@@ -59,3 +59,14 @@ fn a_leader_that_was_replaced_can_write_no_more_through_its_handle() {
     });
     assert_eq!(store.append(Message::new("results", "")).unwrap_err().kind(), ErrorKind::Closed);
 }
+
+#[test]
+fn the_lead_comes_to_the_only_node_that_asks_for_it() {
+    let rig = Rig::new(3);
+    let mut lead = Box::pin(rig.nodes[&rig.follower()].lead_async());
+    let store = eventually("it leads", || match lead.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+        Poll::Ready(store) => Some(store.unwrap()),
+        Poll::Pending => None,
+    });
+    store.append(Message::new("t", "")).unwrap();
+}

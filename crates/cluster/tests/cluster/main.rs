@@ -5,6 +5,7 @@ mod failures;
 mod golden;
 mod healing;
 mod jobs;
+mod limits;
 mod members;
 mod rig;
 mod writes;

@@ -106,3 +106,82 @@ fn a_store_with_its_log_elsewhere_is_refused_and_stays_an_ordinary_one() {
     assert!(Node::start(rig.config(1)).unwrap_err().to_string().contains("commitlog: this is a link or a mount"));
     assert_eq!(bodies(&Store::open(rig.data(1)).unwrap(), "t"), ["precious"]);
 }
+
+#[test]
+fn all_nodes_move_to_new_addresses_by_their_own_settings() {
+    let mut rig = Rig::new(3);
+    rig.append(1, 0..5);
+    (1..=3).for_each(|node| rig.stop(node));
+    // Only node 1 is told of all the new addresses. The others know just their own.
+    let moved = [(); 3].map(|()| free_address());
+    for node in 1..=3 {
+        let path = rig.path().join(format!("node-{node}/node.json"));
+        let mut file: serde_json::Value = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
+        file["listen"] = moved[node - 1].clone().into();
+        for other in (1..=3).filter(|&other| node == 1 || other == node) {
+            file["nodes"][other.to_string()] = moved[other - 1].clone().into();
+        }
+        std::fs::write(path, file.to_string()).unwrap();
+    }
+    rig.start_all(3);
+    rig.append(3, 5..10);
+    let recorded = || rig.nodes[&2].status().members.into_iter().map(|member| member.address);
+    eventually("the addresses are recorded", || recorded().eq(moved.clone()).then_some(()));
+    eventually("it is healthy", || rig.nodes[&2].health().unwrap().is_healthy().then_some(()));
+}
+
+#[test]
+fn the_lead_is_handed_over_and_a_removal_that_costs_the_majority_is_plainly_refused() {
+    let mut rig = Rig::new(3);
+    let successor = rig.follower();
+    rig.admin().hand_over(successor).unwrap();
+    assert_eq!(rig.leader(), successor);
+    assert_eq!(rig.admin().hand_over(9).unwrap_err().kind(), ErrorKind::InvalidInput);
+
+    rig.await_health();
+    let down = rig.follower();
+    rig.stop(down);
+    rig.await_problem(&format!("node {down} at"));
+    // The leader takes a node for silent after less than an election timeout.
+    std::thread::sleep(std::time::Duration::from_millis(600));
+    let refusal = rig.admin().timeout(std::time::Duration::from_secs(1)).remove(rig.follower()).unwrap_err();
+    assert!(refusal.kind() == ErrorKind::Unavailable && refusal.to_string().contains("nothing has changed"));
+}
+
+#[test]
+fn a_removed_nodes_certificate_stops_working() {
+    let mut rig = Rig::new(3);
+    let answers = |rig: &Rig| mqsilo_cluster::Admin::open(rig.path().join("node-3")).unwrap().status().unwrap();
+    assert!(answers(&rig).iter().all(|answer| answer.status.is_ok()));
+    rig.admin().remove(3).unwrap();
+    rig.stop(3);
+    rig.append(1, 0..1);
+    (1..=2).for_each(|node| _ = rig.store(node));
+    (1..=2).for_each(|node| rig.stop(node));
+    rig.start_all(2);
+    assert!(answers(&rig)[..2].iter().all(|it| it.status.as_ref().is_err_and(|it| it.to_string().contains("removed"))));
+}
+
+#[test]
+fn the_node_that_brought_the_store_rejoins_with_nothing_but_its_settings() {
+    let dir = tempfile::tempdir().unwrap();
+    small().open(dir.path().join("first")).unwrap().append(Message::new("t", "before")).unwrap();
+    let mut rig = Rig::planned(3, |setup| setup.first_store(dir.path().join("first")));
+    rig.start_all(3);
+    rig.stop(1);
+    std::fs::remove_dir_all(rig.data(1))
+        .and_then(|()| std::fs::remove_file(rig.path().join("node-1/founded")))
+        .unwrap();
+    rig.start(1);
+    assert_eq!(bodies(&rig.store(1), "t"), ["before"]);
+}
+
+#[test]
+fn a_leader_without_a_majority_does_not_call_itself_the_leader() {
+    let mut rig = Rig::tuned(2, |config| config.election_timeout(std::time::Duration::from_millis(200)));
+    let leader = rig.leader();
+    rig.stop(3 - leader);
+    eventually("it gives up", || rig.nodes[&leader].status().leader.is_none().then_some(()));
+    assert_ne!(rig.nodes[&leader].status().role, mqsilo_cluster::Role::Leader);
+    rig.await_problem("not in touch with a leader");
+}

@@ -43,6 +43,10 @@ pub fn bodies(store: &Store, topic: &str) -> Vec<String> {
     store.read_topic(topic).map(|it| String::from_utf8(it.unwrap().body().to_vec()).unwrap()).collect()
 }
 
+pub fn copy(from: &Path, to: &Path) {
+    assert!(std::process::Command::new("cp").arg("-a").args([from, to]).status().unwrap().success());
+}
+
 pub struct Rig {
     pub nodes: BTreeMap<u32, Node>,
     pub tune: fn(Config) -> Config,
@@ -55,7 +59,8 @@ impl Rig {
     }
 
     pub fn tuned(count: u32, tune: fn(Config) -> Config) -> Self {
-        let mut rig = Self { tune, ..Self::planned(count, |setup| setup) };
+        let mut rig = Self::planned(count, |setup| setup);
+        rig.tune = tune;
         rig.start_all(count);
         rig
     }
@@ -91,6 +96,21 @@ impl Rig {
 
     pub fn start(&mut self, node: u32) {
         self.nodes.insert(node, Node::start(self.config(node)).unwrap());
+    }
+
+    pub fn start_with(&mut self, node: u32, options: Options) {
+        self.nodes.insert(node, Node::start(self.config(node).options(options)).unwrap());
+    }
+
+    /// Waits until a health check reports no problem.
+    pub fn await_health(&self) {
+        eventually("the cluster is healthy", || self.admin().health().unwrap().is_healthy().then_some(()));
+    }
+
+    /// Waits until a health check reports a problem that contains `text`.
+    pub fn await_problem(&self, text: &str) {
+        let problems = || self.admin().timeout(Duration::from_secs(1)).health().unwrap().problems();
+        eventually(text, || problems().iter().any(|problem| problem.contains(text)).then_some(()));
     }
 
     pub fn stop(&mut self, node: u32) {
@@ -150,5 +170,13 @@ impl Rig {
         let stats = self.nodes[&node].store().unwrap().stats().unwrap();
         let starts = (stats.log_start.get()..stats.log_end.get()).step_by(stats.segment_bytes as usize);
         starts.map(|start| fs::read(self.data(node).join(format!("commitlog/{start:020}"))).ok()).collect()
+    }
+}
+
+impl Drop for Rig {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            self.nodes.values().for_each(|node| eprintln!("{:?}, failure: {:?}", node.status(), node.failure()));
+        }
     }
 }

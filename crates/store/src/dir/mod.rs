@@ -292,6 +292,20 @@ impl Paths {
         Ok(())
     }
 
+    /// Fails if the root holds the settings of a cluster or of a node. The cluster would never see what is written to a
+    /// new store there.
+    pub(crate) fn check_is_not_cluster_settings(&self, options: &Options) -> Result<()> {
+        for name in ["node.json", "cluster.json"].into_iter().filter(|_| !options.is_member) {
+            let bytes = fs::read(&self.root.join(name), 1 << 20).ok().flatten().unwrap_or_default();
+            let text = String::from_utf8_lossy(&bytes);
+            if ["\"cluster\"", "\"nodes\"", "\"tls\""].iter().all(|key| text.contains(key)) {
+                let cause = format!("this holds a cluster's {name}, and is not a store; write through a node");
+                return Err(Error::in_file(ErrorKind::InvalidInput, &self.root, cause));
+            }
+        }
+        Ok(())
+    }
+
     /// Fails if `dir`, the destination of a copy of the store, is inside the store, where it would become part of what
     /// is being copied. A destination within `mqsilo/cluster`, which holds a cluster node's files, is allowed.
     pub(crate) fn check_is_outside(&self, dir: &Path) -> Result<()> {

@@ -1,5 +1,7 @@
 //! The feature `replica`: what a node of `mqsilo-cluster` needs of its store, beyond the public methods.
 
+#[cfg(feature = "check")]
+pub(crate) mod mend;
 pub(crate) mod record;
 pub(crate) mod relay;
 
@@ -7,17 +9,21 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use self::relay::Relayed;
+use crate::budget::examine::oldest_without_group;
 use crate::change::{Change, Destination, Durability, Outcome, Replication, Write};
 use crate::groups::file::{PositionFile, Subscription};
-use crate::{CLUSTER_TOPIC, Message, Options, Receipt, Relay, Result, Retention, Store, Timestamp, WriteRecord};
+use crate::units::last_entry;
+use crate::{
+    Bytes, CLUSTER_TOPIC, Clock, Error, ErrorKind, Message, Options, PhysicalOffset, Receipt, Relay, Result, Retention,
+    Store, Timestamp, WhenFull, WriteRecord,
+};
 
 /// The values that every node must use in place of its own clock and settings when it applies a write.
 #[derive(Debug)]
 pub struct Stamp<'a> {
     /// The leader's time, or `None` to repeat the timestamp of the last message.
     pub time: Option<Timestamp>,
-    /// For how long after a message is stored a second one with the same dedup id is dropped, as configured on the node
-    /// that received the write.
+    /// For how long after a message is stored a second one with the same dedup id is dropped.
     pub dedup_window: Duration,
     /// The body of an extra message that is appended to [`CLUSTER_TOPIC`] after the write's own messages. It records
     /// how far the Raft log has been applied.
@@ -26,22 +32,33 @@ pub struct Stamp<'a> {
 
 #[doc(hidden)]
 impl Options {
-    /// For `mqsilo-cluster`: returns the options for one node's store, followed by `self`'s retention and dedup window,
-    /// which the cluster applies itself. The new options take the file sizes, clock and retention from `self`, and
-    /// otherwise use the defaults, so that every node writes the same bytes. Returns `None` if a disk budget is set.
-    pub fn for_member(&self, max_body_bytes: usize) -> Option<(Self, Retention, Duration)> {
-        let Self { segment_bytes, queue_file_entries, index_slots, index_entries, chosen, .. } = *self;
+    /// For `mqsilo-cluster`: returns the options for one node's store. They take the file sizes and the clock from
+    /// `self`, and otherwise use the defaults, so that every node writes the same bytes. The retention and the budget
+    /// only determine the file sizes of a new store, because the cluster applies its limits itself.
+    pub fn for_member(&self, max_body_bytes: usize) -> Self {
+        let Self { segment_bytes, queue_file_entries, index_slots, index_entries, chosen, budget, .. } = *self;
         let sizes = Self { segment_bytes, queue_file_entries, index_slots, index_entries, chosen, ..Self::new() };
-        let member = Self { is_member: true, clock: self.clock.clone(), ..sizes }
+        Self { is_member: true, clock: self.clock.clone(), budget, ..sizes }
             .max_body_bytes(max_body_bytes)
-            .dedup_window(self.dedup_window)
-            .retention(self.retention.clone());
-        self.budget.is_none().then(|| (member, self.retention.clone(), self.dedup_window))
+            .retention(self.retention.clone())
     }
 
-    /// Returns the current time on the wall clock that these options use. Other crates of this workspace call this.
-    pub fn wall_time(&self) -> crate::Timestamp {
-        self.clock.wall()
+    /// For `mqsilo-cluster`: returns the retention, the dedup window and the disk budget.
+    pub fn limits(&self) -> (&Retention, Duration, Option<(u64, WhenFull)>) {
+        (&self.retention, self.dedup_window, self.budget.map(|budget| (budget.bytes, budget.when_full)))
+    }
+
+    /// For `mqsilo-cluster`: returns the clock.
+    pub fn given_clock(&self) -> &Clock {
+        &self.clock
+    }
+}
+
+#[doc(hidden)]
+impl Retention {
+    /// For `mqsilo-cluster`: returns the values of `keep_for`, `keep_bytes`, `drop_unread` and `drop_before`.
+    pub fn limits(&self) -> (Option<Duration>, Option<u64>, bool, PhysicalOffset) {
+        (self.keep_for, self.keep_bytes, self.drop_unread, self.drop_before)
     }
 }
 
@@ -67,6 +84,34 @@ impl Store {
             self.local()?.apply(Change::Write(&write), Durability::Awaited, &mut outcome)?;
             Ok(outcome.receipts.into_vec())
         })
+    }
+
+    /// Returns the bytes that the last [`apply`](Self::apply) has added to the log. They are empty if there was none.
+    pub fn last_applied_bytes(&self) -> Result<Bytes> {
+        let view = self.view();
+        let last = view.catalog.queue(CLUSTER_TOPIC, 0).map(|queue| last_entry(&queue)).transpose()?.flatten();
+        let Some(last) = last else { return Ok(Vec::new().into()) };
+        let mut cursor = view.log.cursor();
+        let span = cursor.read(last.physical_offset())?.span().filter(|span| span.start <= span.end);
+        let cause = "the cluster's last record is not part of a transaction";
+        let span = span.ok_or_else(|| Error::in_file(ErrorKind::Damaged, self.path(), cause))?;
+        Ok(cursor.bytes(span.start, (span.end.get() - span.start.get()) as usize)?)
+    }
+
+    /// Returns the size of the log's segments.
+    pub fn segment_bytes(&self) -> u64 {
+        self.view().log.segment_bytes()
+    }
+
+    /// Returns the start of the first segment that has a message of a topic that no group reads.
+    pub fn first_segment_without_group(&self) -> Result<Option<PhysicalOffset>> {
+        let oldest = oldest_without_group(&self.local()?.parts)?;
+        Ok(oldest.map(|(offset, _)| (offset.get() - offset.get() % self.segment_bytes()).into()))
+    }
+
+    /// Makes the callers of [`wait_for_room`](Self::wait_for_room) check the cluster's budget again.
+    pub fn notify_of_room(&self) {
+        self.handle.current.waiters.room.notify();
     }
 
     /// Durably removes every group's positions in a topic.

@@ -32,6 +32,42 @@ impl<'a> ChangeRecord<'a> {
             _ => None,
         }
     }
+
+    /// Returns what kind of disk space the change needs. Only the node that proposes the change may rely on this.
+    pub fn demand(&self) -> Demand {
+        match self {
+            Self::Admin(_) => Demand::Nothing,
+            Self::Write(write) if write.messages.is_empty() => Demand::Nothing,
+            Self::Write(write) if write.is_for_group => Demand::Consumer,
+            _ => Demand::Producer,
+        }
+    }
+
+    /// Returns true if the change's effect depends on the index or the queues' files, so that damage to those files can
+    /// make one node decide unlike the others.
+    pub fn depends_on_lookups(&self) -> bool {
+        let has_id = |message: &Message<'_>| message.given_dedup_id().is_some();
+        match self {
+            Self::Append(message) => has_id(message),
+            Self::Write(write) => {
+                write.messages.iter().any(has_id)
+                    || write.conditions.iter().any(|it| matches!(it, ConditionRecord::Newest { .. }))
+            }
+            Self::Admin(_) => true,
+        }
+    }
+}
+
+/// What kind of disk space a change needs. A cluster that fills up refuses producers first, so that consumers can
+/// still make room.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Demand {
+    /// The change stores no message.
+    Nothing,
+    /// The change stores messages while it processes those of a group.
+    Consumer,
+    /// The change stores new messages.
+    Producer,
 }
 
 /// A change to other files than the commit log. Each is idempotent, so a node can repeat it after a crash.
@@ -54,6 +90,9 @@ pub struct WriteRecord<'a> {
     moves: Vec<MoveRecord>,
     /// False for a batch, which has only messages.
     is_transaction: bool,
+    /// True if the write moves a group, or is made on behalf of one. It is not stored.
+    #[serde(skip)]
+    is_for_group: bool,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -129,6 +168,7 @@ impl<'a> WriteRecord<'a> {
             conditions: write.conditions.iter().map(condition).collect(),
             moves,
             is_transaction: write.kind == WriteKind::Transaction,
+            is_for_group: !write.moves.is_empty() || write.on_behalf_of.is_some(),
         })
     }
 

@@ -5,15 +5,19 @@ use std::fmt;
 use std::panic::RefUnwindSafe;
 use std::pin::Pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use smallvec::SmallVec;
 
+use crate::ages::Ages;
 use crate::change::{Bounds, Change, Commit, Destination, Durability, Move, MoveRule, Outcome, Write, WriteKind};
+use crate::clock::is_ahead;
 use crate::groups::file::Subscription;
 use crate::units::POSITIONS_TOPIC;
+use crate::upkeep::prune::NewestTimes;
 use crate::{
     AdminRecord, CLUSTER_TOPIC, ChangeRecord, Error, ErrorKind, PhysicalOffset, Pruned, Receipt, Result, Retention,
-    Store, WriteRecord,
+    Store, Timestamp, WriteRecord,
 };
 
 /// What a node's store did with a change.
@@ -47,6 +51,15 @@ pub trait Relay: fmt::Debug + Send + Sync + RefUnwindSafe {
 
     /// Returns the reason why the relay takes no more changes, if it has stopped.
     fn ended(&self) -> Option<Error>;
+
+    /// Returns a time that the clocks of a majority of the nodes have reached.
+    ///
+    /// # Errors
+    /// Too few nodes have answered in time.
+    fn time(&self) -> Result<Timestamp>;
+
+    /// Returns true if the cluster refuses appends because its disk budget is used up.
+    fn is_over_budget(&self) -> bool;
 }
 
 /// Carries out a store handle's changes by proposing them to a cluster, instead of writing to the store's files.
@@ -81,6 +94,10 @@ impl Destination for Relayed {
 
     fn ended(&self) -> Option<Error> {
         self.relay.ended()
+    }
+
+    fn is_over_budget(&self) -> bool {
+        self.relay.is_over_budget()
     }
 }
 
@@ -153,12 +170,15 @@ impl Relayed {
         Ok(Outcome { had_topic: self.relay.call(&ChangeRecord::Admin(record))?.had_topic, ..Outcome::default() })
     }
 
-    /// Computes, by this node's clock, the log offset before which `retention` allows segments to be dropped, and
+    /// Computes the log offset before which `retention` allows segments to be dropped, and
     /// proposes that offset to the cluster. Unless `retention` allows dropping unread messages, each node then keeps
     /// those segments before the offset that its consumer groups have yet to read.
     fn prune(&self, retention: &Retention) -> Result<Pruned> {
         let store = &self.store;
         self.ended().map_or_else(|| store.handle.check_writable(), Err)?;
+        let old_before = retention.keep_for.map(|age| self.end_of_segments_older_than(age)).transpose()?;
+        let drop_before = retention.drop_before.max(old_before.unwrap_or(PhysicalOffset::ZERO));
+        let retention = &Retention { keep_for: None, drop_before, ..retention.clone() };
         let mut pruned = store.prune_plan(retention)?;
         let before = store.prune_plan(&retention.clone().drop_unread(true))?.log_start;
         if !pruned.files.is_empty() || before > store.held_range().end {
@@ -168,5 +188,23 @@ impl Relayed {
             pruned = Pruned { files: Vec::new(), bytes: 0, ..store.prune_plan(retention)? };
         }
         Ok(Pruned { log_start: store.log_range().start, ..pruned })
+    }
+
+    /// Returns the end of the leading segments whose messages are all older than `age` by the majority's clocks.
+    fn end_of_segments_older_than(&self, age: Duration) -> Result<PhysicalOffset> {
+        let (view, now) = (self.store.view(), self.relay.time()?);
+        let (ages, mut newest, mut end) = (Ages::at(now), NewestTimes::default(), view.log.start());
+        for segment in view.log.segments().iter().take_while(|segment| segment.end < view.log.end()) {
+            if !newest.is_older(&view, segment, &ages, ages.cutoff(age))? {
+                break;
+            }
+            end = segment.end;
+        }
+        // If all clocks have stepped forward together, only the store's own record of that step shows the true ages.
+        let is_behind = is_ahead(now.as_millis(), self.store.clock().wall().as_millis());
+        if end > view.log.start() && !is_behind {
+            end = end.min(self.store.prune_plan(&Retention::new().keep_for(age).drop_unread(true))?.log_start);
+        }
+        Ok(end)
     }
 }

@@ -60,6 +60,7 @@ impl Store {
             paths.check_is_store()?;
         } else if !paths.is_store()? {
             paths.check_is_not_nested()?;
+            paths.check_is_not_cluster_settings(options)?;
         }
         if options.is_writable() {
             Self::open_writer(paths, options, broker)
@@ -94,7 +95,7 @@ impl Store {
         paths.check_can_be_written(options)?;
         let mut options = sizes::fitted(&paths, options)?;
         if options.is_member {
-            options.retention = Retention::new();
+            (options.retention, options.budget) = (Retention::new(), None);
         }
         inventory::check_sizes(&paths, &options)?;
         let lock = lock::acquire(&paths)?;
@@ -267,6 +268,7 @@ impl Store {
         let (handle, local) = (self.handle.clone(), self.local.clone());
         move || match handle.destination.ended().or_else(|| handle.current.ended()) {
             Some(error) => Some(Err(error)),
+            None if handle.destination.is_over_budget() => None,
             None => (!local.iter().flat_map(|local| &local.budget).any(DiskBudget::is_used_up)).then_some(Ok(())),
         }
     }

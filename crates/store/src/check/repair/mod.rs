@@ -261,8 +261,19 @@ impl Repair {
     /// and a RocketMQ broker keeps state for this store in RocksDB. mqsilo cannot read that state, which may still
     /// point to the message.
     pub fn check_is_allowed(&self) -> Result<()> {
-        let is_lossy = !self.intake.lost.is_empty() || self.found.damage.lost_end > Some(self.intake.range.end);
-        if is_lossy { self.found.disk.inventory.paths.layout.check(Use::LossyRepair) } else { Ok(()) }
+        if self.is_lossy() { self.found.disk.inventory.paths.layout.check(Use::LossyRepair) } else { Ok(()) }
+    }
+
+    /// Returns true if a part of the log stays lost after the repair.
+    pub(crate) fn is_lossy(&self) -> bool {
+        !self.intake.lost.is_empty() || self.found.damage.lost_end > Some(self.intake.range.end)
+    }
+
+    /// Returns the range that the log covered before it was damaged, as far as that is known, and its segment size.
+    pub(crate) fn former_log(&self) -> (std::ops::Range<u64>, u64) {
+        let Diagnosis { range, damage, disk, .. } = &self.found;
+        let start = disk.inventory.current_state().map_or(range.start, |state| state.log_start.min(range.start));
+        (start.get()..range.end.max(damage.lost_end.unwrap_or(range.end)).get(), disk.sizes.segment_bytes)
     }
 
     /// Takes the store's lock and carries out the steps. The disk needs room for a second copy of everything that is
