@@ -8,6 +8,7 @@ mod help;
 mod input;
 mod interrupt;
 mod names;
+mod node_dir;
 mod open;
 mod output;
 mod retention;

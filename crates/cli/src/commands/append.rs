@@ -38,6 +38,7 @@ const RECEIPT_BYTES_PER_SYNC: usize = 1 << 20;
 #[command(after_help = help!("append"))]
 pub struct Append {
     /// The store's directory
+    #[arg(value_parser = crate::node_dir::store_parser())]
     store: PathBuf,
     /// The input [default: standard input]
     file: Option<PathBuf>,

@@ -17,6 +17,7 @@ use crate::{open, size, time};
 #[command(after_help = help!("backup"))]
 pub struct Backup {
     /// The store's directory
+    #[arg(value_parser = crate::node_dir::store_parser())]
     store: PathBuf,
     /// A directory, or s3://BUCKET/PREFIX
     dest: PathBuf,

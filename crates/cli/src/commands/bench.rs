@@ -32,6 +32,7 @@ const CHECKED_MESSAGES: u64 = 64;
 #[command(after_help = help!("bench"))]
 pub struct Bench {
     /// Where to create the store
+    #[arg(value_parser = crate::node_dir::store_parser())]
     store: PathBuf,
     /// How many messages to append in all [default: 1000000, or 10000 with --sync]
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]

@@ -1,14 +1,18 @@
 mod run;
+mod settings;
 mod status;
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
+use mqsilo::{Pruned, Retention, Store};
 use mqsilo_cluster::{Admin, Config, Setup};
 use serde_json::json;
 
 use crate::help::help;
 use crate::output::{Output, escape};
 use crate::status::Status;
+use crate::time;
 
 /// Keep one store on several machines
 #[derive(clap::Args)]
@@ -16,6 +20,9 @@ use crate::status::Status;
 pub struct Cluster {
     #[command(subcommand)]
     action: Action,
+    /// How long a node waits for a majority [default: 5s], or the command for a node [default: 3s]
+    #[arg(long, global = true, value_name = "TIME", value_parser = time::parse_duration)]
+    timeout: Option<Duration>,
 }
 
 #[derive(clap::Subcommand)]
@@ -35,10 +42,18 @@ enum Action {
         no_tls: bool,
     },
     Run(run::Run),
-    /// Show each member's status; the exit code is 1 unless all are voters and know a leader
+    /// Check each member; the exit code is 1 unless a write would succeed and all members agree
     Status {
         /// The cluster's directory, or a node's
         dir: PathBuf,
+    },
+    Settings(settings::Change),
+    /// Make another node the leader
+    HandOver {
+        /// The cluster's directory, or a node's
+        dir: PathBuf,
+        /// The node's number
+        node: u32,
     },
     /// Add a node to a running cluster, and make its directory
     Add {
@@ -63,6 +78,7 @@ enum Action {
 
 impl Cluster {
     pub fn run(self, out: &mut Output) -> anyhow::Result<Status> {
+        let admin = |dir: &Path| Admin::open(dir).map(|admin| self.timeout.into_iter().fold(admin, Admin::timeout));
         match self.action {
             Action::Init { dir, addresses, first_store, no_tls } => {
                 let setup = first_store.into_iter().fold(Setup::new(&addresses).tls(!no_tls), Setup::first_store);
@@ -72,21 +88,42 @@ impl Cluster {
                     .zip(&addresses)
                     .try_for_each(|(dir, address)| print_node(dir, address, out))?;
             }
-            Action::Run(command) => command.run(out)?,
-            Action::Status { dir } => return status::print(&Admin::open(dir)?.status()?, out),
-            Action::Add { dir, address } => print_node(&Admin::open(dir)?.add(&address)?, &address, out)?,
+            Action::Run(command) => command.run(self.timeout, out)?,
+            Action::Settings(command) => command.run(&admin(&command.dir)?, out)?,
+            Action::HandOver { dir, node } => {
+                admin(&dir)?.hand_over(node)?;
+                print_outcome(node, "leads", out)?;
+            }
+            Action::Status { dir } => return status::print(&admin(&dir)?.health()?, out),
+            Action::Add { dir, address } => print_node(&admin(&dir)?.add(&address)?, &address, out)?,
             Action::Remove { dir, node } => {
-                Admin::open(dir)?.remove(node)?;
-                if out.wants_json() {
-                    out.json_line(&json!({"node": node}))?;
-                } else {
-                    out.line(format_args!("node {node} is no member any more"));
-                }
+                admin(&dir)?.remove(node)?;
+                print_outcome(node, "is no member any more", out)?;
             }
             Action::Detach { dir } => return detach(dir, out),
         }
         Ok(Status::Done)
     }
+}
+
+/// Prunes the cluster of the node in `dir`, and reports the files that this drops from `store`, which is that node's.
+pub fn prune(dir: &Path, store: &Store, retention: &Retention) -> anyhow::Result<Pruned> {
+    let (mut pruned, admin) = (store.prune_plan(retention)?, Admin::open(dir)?);
+    admin.prune(retention)?;
+    // The check makes the node catch up. It may have dropped less than planned, since this machine's clock has no say.
+    admin.health()?;
+    pruned.files.retain(|file| !file.exists());
+    pruned.bytes = if pruned.files.is_empty() { 0 } else { pruned.bytes };
+    pruned.log_start = crate::open::without_queues(store.path())?.log_range().start;
+    Ok(pruned)
+}
+
+fn print_outcome(node: u32, outcome: &str, out: &mut Output) -> anyhow::Result<()> {
+    if out.wants_json() {
+        return out.json_line(&json!({"node": node}));
+    }
+    out.line(format_args!("node {node} {outcome}"));
+    Ok(())
 }
 
 fn print_node(dir: &Path, address: &str, out: &mut Output) -> anyhow::Result<()> {

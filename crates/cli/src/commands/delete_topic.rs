@@ -13,6 +13,7 @@ use crate::{costs, names, open};
 #[command(after_help = help!("delete_topic"))]
 pub struct DeleteTopic {
     /// The store's directory
+    #[arg(value_parser = crate::node_dir::store_parser())]
     store: PathBuf,
     /// The topic to delete
     #[arg(short, long)]

@@ -12,8 +12,10 @@ use crate::status::Status;
 #[command(after_help = help!("diff"))]
 pub struct Diff {
     /// The first store's directory
+    #[arg(value_parser = crate::node_dir::store_parser())]
     a: PathBuf,
     /// The second store's directory
+    #[arg(value_parser = crate::node_dir::store_parser())]
     b: PathBuf,
     /// Exit with 1 also if one log starts earlier or ends later than the other
     #[arg(long)]

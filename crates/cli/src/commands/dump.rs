@@ -20,6 +20,7 @@ const SEGMENT_NAME_LEN: usize = 20;
 #[command(after_help = help!("dump", "message", "time"))]
 pub struct Dump {
     /// The store's directory, its commitlog directory, or one log file
+    #[arg(value_parser = crate::node_dir::store_parser())]
     store: PathBuf,
     /// Start with the first unit at or after this physical offset
     #[arg(long, value_name = "OFFSET")]

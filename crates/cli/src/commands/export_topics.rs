@@ -20,6 +20,7 @@ use crate::status::Status;
 #[command(after_help = help!("export_topics"))]
 pub struct ExportTopics {
     /// The store's directory
+    #[arg(value_parser = crate::node_dir::store_parser())]
     store: PathBuf,
     /// Check only for this version of the broker and its clients [default: both]
     #[arg(long, value_name = "VERSION")]

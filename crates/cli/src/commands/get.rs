@@ -14,6 +14,7 @@ use crate::{names, open};
 #[command(after_help = help!("get", "message"))]
 pub struct Get {
     /// The store's directory
+    #[arg(value_parser = crate::node_dir::store_parser())]
     store: PathBuf,
     /// A physical offset, an offset message id or, with -t, a UNIQ_KEY
     id: String,

@@ -20,6 +20,7 @@ const BYTES_SHOWN: usize = 8;
 #[command(after_help = help!("inspect"))]
 pub struct Inspect {
     /// The store's directory, its commitlog directory, or one log file
+    #[arg(value_parser = crate::node_dir::store_parser())]
     store: PathBuf,
     /// The unit's physical offset, which counts from the start of the whole log
     offset: u64,

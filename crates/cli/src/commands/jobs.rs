@@ -29,6 +29,7 @@ const TABLE_ROWS: usize = 1000;
 #[command(after_help = help!("jobs", "time"))]
 pub struct Jobs {
     /// The store's directory
+    #[arg(value_parser = crate::node_dir::store_parser())]
     store: PathBuf,
     /// Only the work queue of this group; needed to change jobs
     #[arg(long, value_name = "NAME")]

@@ -19,6 +19,7 @@ const MAX_JOBS: usize = 100_000;
 #[command(after_help = help!("pending"))]
 pub struct Pending {
     /// The store's directory
+    #[arg(value_parser = crate::node_dir::store_parser())]
     store: PathBuf,
 }
 

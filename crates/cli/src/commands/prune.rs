@@ -5,17 +5,17 @@ use mqsilo::{ErrorKind, JOBS_PREFIX, LossKind, Losses, Pruned, Retention};
 use serde_json::json;
 
 use crate::help::help;
-use crate::open;
 use crate::output::{Output, counted, escape, losses, report};
 use crate::retention::Limits;
 use crate::status::Status;
+use crate::{node_dir, open};
 
 /// Drop the oldest files of the log, the queues and the index
 #[derive(clap::Args)]
 #[command(mut_group("limit", |limit| limit.required(true)))]
 #[command(after_help = help!("prune", "given_up"))]
 pub struct Prune {
-    /// The store's directory
+    /// The store's directory. With the directory of a cluster's node, the running cluster is pruned
     store: PathBuf,
     #[command(flatten)]
     limits: Limits,
@@ -26,11 +26,12 @@ pub struct Prune {
 
 impl Prune {
     pub fn run(self, out: &mut Output) -> anyhow::Result<Status> {
+        let (path, retention) = (node_dir::store_of(&self.store)?, self.limits.retention());
+        let is_in_cluster = path != self.store && path.join("mqsilo/cluster").is_dir();
         if !self.dry_run {
-            check_is_supported(&self.store, &self.limits.retention())?;
+            check_is_supported(&path, &retention)?;
         }
-        let retention = self.limits.retention();
-        let store = if self.dry_run { open::read_only(&self.store)? } else { open::existing(&self.store)? };
+        let store = if self.dry_run || is_in_cluster { open::read_only(&path)? } else { open::existing(&path)? };
         let mut given_up = Losses::default();
         let retention = if self.limits.drops_unread() {
             let log_start = store.prune_plan(&retention)?.log_start;
@@ -40,7 +41,13 @@ impl Prune {
         } else {
             retention
         };
-        let pruned = if self.dry_run { store.prune_plan(&retention)? } else { store.prune(&retention)? };
+        let pruned = if self.dry_run {
+            store.prune_plan(&retention)?
+        } else if is_in_cluster {
+            super::cluster::prune(&self.store, &store, &retention)?
+        } else {
+            store.prune(&retention)?
+        };
 
         let files: Vec<_> = pruned.files.iter().map(|file| file.to_string_lossy()).collect();
         if !out.wants_json() {

@@ -14,6 +14,7 @@ use crate::{names, open};
 #[command(after_help = help!("query", "message", "time"))]
 pub struct Query {
     /// The store's directory
+    #[arg(value_parser = crate::node_dir::store_parser())]
     store: PathBuf,
     /// The topic to search
     #[arg(short, long)]

@@ -24,6 +24,7 @@ const COMMIT_EVERY: Duration = Duration::from_secs(1);
 #[command(after_help = help!("read", "message", "time"))]
 pub struct Read {
     /// The store's directory
+    #[arg(value_parser = crate::node_dir::store_parser())]
     store: PathBuf,
     /// The topic to read
     #[arg(short, long)]

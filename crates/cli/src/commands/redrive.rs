@@ -12,6 +12,7 @@ use crate::status::Status;
 #[command(after_help = help!("redrive"))]
 pub struct Redrive {
     /// The store's directory
+    #[arg(value_parser = crate::node_dir::store_parser())]
     store: PathBuf,
     /// The work queue's group
     #[arg(long, value_name = "NAME")]

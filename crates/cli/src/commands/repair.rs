@@ -12,12 +12,13 @@ use crate::status::Status;
 #[command(after_help = help!("repair", "given_up"))]
 pub struct Repair {
     /// The store's directory
+    #[arg(value_parser = crate::node_dir::store_parser())]
     store: PathBuf,
     /// Take the writer's lock and make the changes
     #[arg(long)]
     apply: bool,
     /// Take lost messages, a longer tail and lost positions from this replica or backup
-    #[arg(long, value_name = "OTHER")]
+    #[arg(long, value_name = "OTHER", value_parser = crate::node_dir::store_parser())]
     from: Option<PathBuf>,
     #[command(flatten)]
     sizes: FileSizes,

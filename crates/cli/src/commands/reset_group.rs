@@ -17,6 +17,7 @@ use crate::{costs, names, open};
 #[command(after_help = help!("reset_group", "time"))]
 pub struct ResetGroup {
     /// The store's directory
+    #[arg(value_parser = crate::node_dir::store_parser())]
     store: PathBuf,
     /// The consumer group
     #[arg(long, value_name = "NAME")]

@@ -18,7 +18,7 @@ pub struct Restore {
     /// A backup's directory, or s3://BUCKET/PREFIX
     source: PathBuf,
     /// A new or empty directory
-    #[arg(group = "action")]
+    #[arg(group = "action", value_parser = crate::node_dir::store_parser())]
     new_store: Option<PathBuf>,
     /// Leave out what was stored after this time
     #[arg(long, conflicts_with_all = ["list", "check"], value_name = "TIME", value_parser = time::parse)]

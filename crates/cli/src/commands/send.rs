@@ -29,6 +29,7 @@ const WARN_EVERY: Duration = Duration::from_secs(10);
 #[command(after_help = help!("send", "time"))]
 pub struct Send {
     /// The store's directory
+    #[arg(value_parser = crate::node_dir::store_parser())]
     store: PathBuf,
     /// The cluster's name server as HOST:PORT, or several with ';' between them
     #[arg(long, value_name = "NAMESRV", required_unless_present = "dry_run")]

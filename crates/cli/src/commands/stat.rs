@@ -26,6 +26,7 @@ use crate::{names, open};
 #[command(after_help = help!("stat", "time"))]
 pub struct Stat {
     /// The store's directory
+    #[arg(value_parser = crate::node_dir::store_parser())]
     store: PathBuf,
     /// Only this topic; repeat it for more
     #[arg(short, long = "topic", value_name = "TOPIC")]

@@ -17,6 +17,7 @@ use crate::{open, time::LocalClock};
 #[command(after_help = help!("trace"))]
 pub struct Trace {
     /// The store's directory
+    #[arg(value_parser = crate::node_dir::store_parser())]
     store: PathBuf,
     /// One of a message's keys, its UNIQ_KEY, or an offset message id
     #[arg(value_name = "KEY|ID")]

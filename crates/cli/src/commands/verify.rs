@@ -12,6 +12,7 @@ use crate::status::Status;
 #[command(after_help = help!("verify"))]
 pub struct Verify {
     /// The store's directory
+    #[arg(value_parser = crate::node_dir::store_parser())]
     store: PathBuf,
 }
 

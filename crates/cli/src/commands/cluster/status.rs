@@ -1,11 +1,12 @@
-use mqsilo_cluster::{Answer, Role};
+use mqsilo_cluster::{Answer, Health};
 use serde_json::json;
 
 use crate::output::table::{Align, Table};
 use crate::output::{Output, json_name, report};
 use crate::status::Status;
 
-pub fn print(answers: &[Answer], out: &mut Output) -> anyhow::Result<Status> {
+pub fn print(health: &Health, out: &mut Output) -> anyhow::Result<Status> {
+    let answers = &health.answers;
     if out.wants_json() {
         for Answer { node, address, status, .. } in answers {
             let error = status.as_ref().err().map(ToString::to_string);
@@ -13,9 +14,9 @@ pub fn print(answers: &[Answer], out: &mut Output) -> anyhow::Result<Status> {
         }
     } else {
         print_table(answers, out)?;
+        health.problems().into_iter().for_each(report::warning);
     }
-    let is_well = |it: &Answer| it.status.as_ref().is_ok_and(|it| it.role != Role::Waiting && it.leader.is_some());
-    Ok(if answers.iter().all(is_well) { Status::Done } else { Status::DamageFound })
+    Ok(if health.is_healthy() { Status::Done } else { Status::DamageFound })
 }
 
 fn print_table(answers: &[Answer], out: &mut Output) -> anyhow::Result<()> {
@@ -37,12 +38,9 @@ fn print_table(answers: &[Answer], out: &mut Output) -> anyhow::Result<()> {
     }
     table.print(out);
     out.flush()?;
-    for Answer { node, status, .. } in answers {
-        match status.as_ref().map(|it| &it.lost) {
-            Ok(Some(cause)) => report::note(format_args!("node {node} gave up its data when it started: {cause}")),
-            Ok(None) => {}
-            Err(cause) => report::note(cause),
-        }
+    for status in answers.iter().filter_map(|answer| answer.status.as_ref().ok()) {
+        let lost = status.lost.iter().map(|cause| format!("it has had to heal: {cause}"));
+        lost.chain(status.warnings.clone()).for_each(|note| report::note(format_args!("node {}: {note}", status.node)));
     }
     Ok(())
 }
