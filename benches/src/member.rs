@@ -8,6 +8,13 @@ pub const VALUES: &str = "values";
 /// A topic whose messages are not checked, so that it may be pruned and deleted.
 pub const FILLER: &str = "filler";
 
+/// The topic into which the nodes' outboxes copy each value that is a multiple of [`JOB_EVERY`].
+pub const JOBS: &str = "jobs";
+/// The topic into which the work queue copies each of the [`JOBS`].
+pub const RESULTS: &str = "results";
+/// One in this many values becomes a job.
+pub const JOB_EVERY: u64 = 64;
+
 /// A request to the service.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "the variants explain their fields")]
@@ -43,8 +50,8 @@ pub enum Reply {
     Rate(f64),
     /// The call succeeded and has no result.
     Done,
-    /// The node's state. `voters` is the number of voting members, or 0 while this node is waiting or knows no leader.
-    State { leads: bool, voters: usize, log_end: Option<u64> },
+    /// The node's state. `voters` is the number of voting members, or 0 while this node is waiting or has any problem.
+    State { leads: bool, voters: usize, log_end: Option<u64>, problems: Vec<String> },
     /// The call was refused, and nothing was stored.
     Refused,
     /// The outcome is unknown: the write may or may not have been stored.

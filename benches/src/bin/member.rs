@@ -11,9 +11,10 @@ use std::time::{Duration, Instant};
 use clap::Parser;
 use futures_executor::block_on;
 use mqsilo::{Conflict, ErrorKind, Message, Options, ResetTo, Result, Retention, Store};
-use mqsilo_benches::member::{Call, FILLER, Reply, VALUES};
+use mqsilo_benches::member::{Call, FILLER, JOB_EVERY, JOBS, RESULTS, Reply, VALUES};
 use mqsilo_benches::{QUEUES, Workload};
 use mqsilo_cluster::{Config, Node, Role};
+use mqsilo_workqueue::WorkQueue;
 
 const SMALL_SEGMENT_BYTES: u64 = 256 << 10;
 
@@ -31,6 +32,9 @@ struct Args {
     /// Acknowledge some conditional appends before the cluster has committed them, to test that the checks detect this
     #[arg(long)]
     ack_early: bool,
+    /// Run an outbox that turns some values into jobs, and work on those jobs while this node leads
+    #[arg(long)]
+    jobs: bool,
 }
 
 fn main() -> anyhow::Result<()> {
@@ -38,12 +42,19 @@ fn main() -> anyhow::Result<()> {
     let mut config = Config::read(&args.dir)?.listen(args.listen);
     if args.small {
         let sizes = Options::new().segment_bytes(SMALL_SEGMENT_BYTES).queue_file_entries(2000);
-        config = config.options(sizes.index_slots(256).index_entries(8192));
+        let kept = Retention::new().keep_bytes(16 * SMALL_SEGMENT_BYTES);
+        config = config.options(sizes.index_slots(256).index_entries(8192).retention(kept));
         config = config.raft_log_bytes(512 << 10).timeout(Duration::from_secs(1));
     }
     let (node, listener) = (Arc::new(Node::start(config)?), TcpListener::bind(&args.service)?);
-    if let Some(cause) = node.status().lost {
-        eprintln!("lost: {cause}");
+    for work in [run_outbox, run_jobs].into_iter().filter(|_| args.jobs) {
+        let node = node.clone();
+        // Faults make both fail all the time. The harness checks their results, and that they get through them all.
+        thread::spawn(move || {
+            while work(&node).is_err() {
+                thread::sleep(Duration::from_millis(100));
+            }
+        });
     }
     let serving = node.clone();
     thread::spawn(move || {
@@ -51,10 +62,45 @@ fn main() -> anyhow::Result<()> {
             thread::spawn(move || serve(&node, &client, args.ack_early));
         }
     });
+    let mut reported = None;
     while node.failure().is_none() {
+        let status = node.status();
+        if let Some(cause) = status.lost.filter(|cause| reported.as_ref() != Some(cause)) {
+            eprintln!("node {} heals: {}", status.node, reported.insert(cause));
+        }
         thread::sleep(Duration::from_millis(100));
     }
     Ok(node.shutdown()?)
+}
+
+/// Copies some values to the topic of the jobs. Every node does so, and the group's position makes each copy unique.
+fn run_outbox(node: &Node) -> anyhow::Result<()> {
+    let store = node.store()?;
+    let group = store.group("outbox")?;
+    loop {
+        thread::sleep(Duration::from_millis(200));
+        node.barrier()?;
+        let mut reader = group.read_topic(VALUES);
+        let values = reader.by_ref().take(2000).collect::<Result<Vec<_>>>()?;
+        if !values.is_empty() {
+            let jobs = values.iter().filter(|message| value_of(message.body()).is_multiple_of(JOB_EVERY));
+            let copies = jobs.fold(store.transaction(), |all, job| all.append(Message::new(JOBS, job.body())));
+            copies.advance(&group, &reader).commit()?;
+        }
+    }
+}
+
+fn run_jobs(node: &Node) -> anyhow::Result<()> {
+    let store = node.lead()?;
+    let queue = WorkQueue::open(&store, JOBS, "workers")?;
+    while let Some(job) = queue.take()? {
+        job.ack_with(store.transaction().append(Message::new(RESULTS, job.body())))?;
+    }
+    anyhow::bail!("the work queue has shut down")
+}
+
+fn value_of(body: &[u8]) -> u64 {
+    String::from_utf8_lossy(body).parse().unwrap_or(u64::MAX)
 }
 
 fn serve(node: &Node, mut client: &TcpStream, acks_early: bool) -> anyhow::Result<()> {
@@ -62,7 +108,7 @@ fn serve(node: &Node, mut client: &TcpStream, acks_early: bool) -> anyhow::Resul
         let reply = answer(node, serde_json::from_str(&line?)?, acks_early).unwrap_or_else(|error| {
             match (error.kind(), error.conflict()) {
                 (_, Some(Conflict::NextOffset { found, .. })) => Reply::End(found.get()),
-                (ErrorKind::Unavailable | ErrorKind::Closed, _) => Reply::Refused,
+                (ErrorKind::Unavailable | ErrorKind::Closed | ErrorKind::DiskFull, _) => Reply::Refused,
                 (ErrorKind::OutcomeUnknown, _) => Reply::Unknown,
                 _ => Reply::Failed(error.to_string()),
             }
@@ -77,9 +123,13 @@ fn answer(node: &Node, call: Call, acks_early: bool) -> Result<Reply> {
     match call {
         Call::State => {
             let status = node.status();
-            let is_healthy = status.role != Role::Waiting && status.leader.is_some();
-            let voters = status.members.iter().filter(|member| is_healthy && member.is_voter).count();
-            Ok(Reply::State { leads: status.role == Role::Leader, voters, log_end: status.log_end })
+            let voters = status.members.iter().filter(|member| status.problems.is_empty() && member.is_voter).count();
+            Ok(Reply::State {
+                leads: status.role == Role::Leader,
+                voters,
+                log_end: status.log_end,
+                problems: status.problems,
+            })
         }
         // The node has no store yet, and `Node::store` would block until it has one.
         _ if node.status().log_end.is_none() => Ok(Reply::Refused),
@@ -111,13 +161,12 @@ fn answer(node: &Node, call: Call, acks_early: bool) -> Result<Reply> {
 }
 
 fn newest(store: &Store, queue: u32, count: usize) -> Result<Vec<(u64, u64)>> {
-    let value_of = |body: &[u8]| String::from_utf8_lossy(body).parse().unwrap_or(u64::MAX);
     let messages = store.read_queue(VALUES, queue).newest(count)?.take(count);
     messages.map(|message| message.map(|it| (it.queue_offset().get(), value_of(it.body())))).collect()
 }
 
 fn fill(store: &Store) -> Result<()> {
-    store.group("keeper")?.subscribe(VALUES)?;
+    [VALUES, RESULTS].iter().try_for_each(|topic| store.group("keeper")?.subscribe(topic))?;
     let body = vec![b'x'; SMALL_SEGMENT_BYTES as usize * 2 / 3];
     (0..20).try_for_each(|_| store.append(Message::new(FILLER, &body)).map(drop))
 }

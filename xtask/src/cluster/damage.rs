@@ -6,6 +6,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use fastrand::Rng;
+use mqsilo::Store;
+use mqsilo_benches::member::VALUES;
 
 use crate::tree;
 
@@ -28,6 +30,19 @@ pub fn cut(data: &Path, rng: &mut Rng) -> Result<String> {
 pub fn flip(data: &Path, rng: &mut Rng) -> Result<String> {
     let (path, at, byte) = pick_byte(data, rng)?;
     File::options().write(true).open(&path)?.write_all_at(&[byte ^ 1 << rng.u8(..8)], at)?;
+    Ok(format!("{} has a flipped bit in byte {at}", path.display()))
+}
+
+/// Flips a bit in one of the values that this node's log holds. Nodes with a different `place` among `count` never
+/// choose the same value.
+pub fn flip_in_message(data: &Path, place: usize, count: usize, rng: &mut Rng) -> Result<String> {
+    let store = Store::open_read_only(data)?;
+    let chosen = store.read_topic(VALUES).skip(place).step_by(count).take(rng.usize(1..50)).last();
+    let Some(message) = chosen.transpose()? else { return Ok(format!("{} has no value", data.display())) };
+    let (segment_bytes, within) = (store.stats()?.segment_bytes, rng.usize(..message.bytes().len()));
+    let offset = message.physical_offset().get() + within as u64;
+    let (path, at) = (data.join(format!("commitlog/{:020}", offset - offset % segment_bytes)), offset % segment_bytes);
+    File::options().write(true).open(&path)?.write_all_at(&[message.bytes()[within] ^ 1 << rng.u8(..8)], at)?;
     Ok(format!("{} has a flipped bit in byte {at}", path.display()))
 }
 

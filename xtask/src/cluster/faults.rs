@@ -1,16 +1,22 @@
 //! The faults that are injected into a cluster. Each starts when all nodes are voters, and ends when they are again.
 
 use std::collections::HashSet;
+use std::os::unix::fs::MetadataExt;
+use std::process::Command;
 use std::time::Duration;
 use std::{fs, thread};
 
 use anyhow::{Context, Result};
 use fastrand::Rng;
+use mqsilo_benches::member::{Call, Reply};
 use rustix::process::{Signal, kill_process};
 
 use super::damage;
-use super::nodes::Nodes;
+use super::done_if;
+use super::machine::{Machine, address_of};
+use super::nodes::{Nodes, wait_for};
 use super::proxy::Network;
+use crate::{tree, workspace};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Fault {
@@ -27,10 +33,24 @@ pub enum Fault {
     Wipe,
     CutFile,
     FlipBit,
+    /// Damages a different message on every node.
+    DamageAll,
+    /// Restores a follower from a copy of its directory that is a little older.
+    OldCopy,
+    /// Leaves some or all nodes no room on their disks.
+    FullDisk,
+    WrongClock,
+    /// Makes every sync take 700 ms, and requires an election.
+    SlowSyncs,
+    /// Makes every name lookup take over a second, and restarts all nodes.
+    SlowLookups,
+    /// Lets the leader of five nodes reach only one follower, while another is down, and requires an election.
+    OneFollower,
+    HandOver,
 }
 
 impl Fault {
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 18] = [
         Self::Kill,
         Self::KillAll,
         Self::KillInTurn,
@@ -41,6 +61,14 @@ impl Fault {
         Self::Wipe,
         Self::CutFile,
         Self::FlipBit,
+        Self::DamageAll,
+        Self::OldCopy,
+        Self::FullDisk,
+        Self::WrongClock,
+        Self::SlowSyncs,
+        Self::SlowLookups,
+        Self::OneFollower,
+        Self::HandOver,
     ];
 }
 
@@ -56,7 +84,7 @@ impl Nemesis<'_> {
         self.pause(300);
         let (leader, mut all) = (nodes.leader()?, nodes.numbers());
         self.rng.shuffle(&mut all);
-        if fault == Fault::CutOffLeader || self.rng.bool() {
+        if matches!(fault, Fault::CutOffLeader | Fault::OneFollower | Fault::OldCopy) || self.rng.bool() {
             all.sort_by_key(|&node| node != leader);
         }
         let (few, rest) = all.split_at(self.rng.usize(1..=all.len() / 2));
@@ -98,8 +126,83 @@ impl Nemesis<'_> {
                 let victims = self.rng.choice(victims).unwrap_or_default();
                 self.restart(victims, 100)?;
             }
+            Fault::DamageAll => {
+                self.signal(&all, Signal::KILL)?;
+                all.iter().for_each(|&node| nodes.kill(node));
+                for (place, &node) in all.iter().enumerate() {
+                    nodes.note(damage::flip_in_message(&nodes.data(node), place, all.len(), &mut self.rng)?)?;
+                }
+                all.iter().try_for_each(|&node| nodes.start(node))?;
+            }
+            Fault::OldCopy => self.restore_old_copy(rest[0])?,
+            Fault::FullDisk => {
+                let victims = if self.rng.bool() { few } else { &all };
+                for &node in victims {
+                    let sizes =
+                        tree::files(&nodes.data(node)).unwrap_or_default().into_iter().flat_map(|it| it.metadata());
+                    let disk_bytes = 512 * sizes.map(|file| file.blocks()).sum::<u64>().max(1) as i64;
+                    nodes.set_machine(node, Machine { disk_bytes, ..Machine::default() })?;
+                }
+                self.wait_for_problem(victims[0], "full")?;
+                wait_for("a full node prunes", || Ok(done_if(nodes.call(victims[0], Call::Chore(0)) == Reply::Done)))?;
+                self.pause(2000);
+                if self.rng.bool() {
+                    self.restart(victims, 100)?;
+                    self.pause(1500);
+                }
+            }
+            Fault::WrongClock => {
+                let clock_seconds = self.rng.choice([-1_000_000_000, -3600, 60, 3_000_000]).unwrap_or_default();
+                few.iter()
+                    .try_for_each(|&node| nodes.set_machine(node, Machine { clock_seconds, ..Machine::default() }))?;
+                self.wait_for_problem(few[0], "clock")?;
+                self.pause(1000);
+            }
+            Fault::SlowSyncs => {
+                all.iter().try_for_each(|&node| {
+                    nodes.set_machine(node, Machine { sync_millis: 700, ..Machine::default() })
+                })?;
+                nodes.kill(leader);
+                nodes.leader().context("with slow syncs")?;
+                nodes.set_machine(leader, Machine::default()).and_then(|()| nodes.start(leader))?;
+            }
+            Fault::SlowLookups => {
+                all.iter().try_for_each(|&node| {
+                    nodes.set_machine(node, Machine { lookup_millis: 1500, ..Machine::default() })
+                })?;
+                self.restart(&all, 100)?;
+                nodes.wait_until_healthy().context("with slow lookups")?;
+            }
+            Fault::OneFollower => {
+                let (down, apart) = if all.len() < 5 { (&[][..], &all[1..]) } else { all[2..].split_at(1) };
+                down.iter().for_each(|&node| nodes.kill(node));
+                self.cut(&[(&[leader], apart), (apart, &[leader])]);
+                wait_for("the others write", || Ok(done_if(nodes.call(apart[0], Call::Chore(80)) == Reply::Done)))?;
+                self.network.cut(HashSet::new());
+                down.iter().try_for_each(|&node| nodes.start(node))?;
+            }
+            Fault::HandOver => drop(nodes.administer("hand-over", [rest[0].to_string()])?),
         }
+        nodes.numbers().into_iter().try_for_each(|node| nodes.set_machine(node, Machine::default()))?;
         nodes.wait_until_healthy()
+    }
+
+    fn wait_for_problem(&self, node: u32, word: &str) -> Result<()> {
+        let is_reported = |reply| matches!(reply, Reply::State { problems, .. } if problems.concat().contains(word));
+        wait_for("the fault is reported", || Ok(done_if(is_reported(self.nodes.call(node, Call::State)))))
+    }
+
+    fn restore_old_copy(&mut self, node: u32) -> Result<()> {
+        let (nodes, copy) = (self.nodes, self.nodes.scratch("old-copy"));
+        nodes.kill(node);
+        workspace::run(Command::new("cp").arg("-a").args([nodes.data(node), copy.clone()]))?;
+        nodes.start(node).and_then(|()| nodes.wait_until_healthy())?;
+        self.pause(500);
+        nodes.kill(node);
+        fs::remove_dir_all(nodes.data(node)).and_then(|()| fs::rename(copy, nodes.data(node)))?;
+        nodes.start(node)?;
+        // The node looks healthy until the leader has told it, so wait for something that it cannot do as an old copy.
+        wait_for("it writes", || Ok(done_if(nodes.call(node, Call::Chore(80)) == Reply::Done)))
     }
 
     fn pause(&mut self, up_to_millis: u64) {
@@ -121,12 +224,16 @@ impl Nemesis<'_> {
     /// Partitions the network for a random time of at least `least_millis`. Each of `sides` is a group of callers, and
     /// the group that they cannot reach.
     fn partition(&mut self, sides: &[(&[u32], &[u32])], least_millis: u64) {
-        let pairs = sides.iter().flat_map(|(from, to)| from.iter().flat_map(|a| to.iter().map(move |b| (*a, *b))));
-        let cuts = pairs.filter_map(|(from, to)| self.nodes.process(from).zip(self.nodes.listens_at(to)));
-        self.network.cut(cuts.collect());
+        self.cut(sides);
         thread::sleep(Duration::from_millis(least_millis));
         self.pause(2000 - least_millis / 2);
         self.network.cut(HashSet::new());
+    }
+
+    fn cut(&self, sides: &[(&[u32], &[u32])]) {
+        let pairs = sides.iter().flat_map(|(from, to)| from.iter().flat_map(|a| to.iter().map(move |b| (*a, *b))));
+        let cuts = pairs.filter_map(|(from, to)| Some((address_of(from).into(), self.nodes.listens_at(to)?)));
+        self.network.cut(cuts.collect());
     }
 
     fn change_members(&mut self, change: impl FnOnce() -> Result<()> + Send) -> Result<()> {

@@ -4,25 +4,28 @@ mod clients;
 mod damage;
 mod faults;
 mod history;
+mod machine;
 pub mod nodes;
-mod proxy;
+pub mod proxy;
 
 use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 use std::path::Path;
+use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 use std::{fs, thread};
 
 use anyhow::{Context, Result, bail, ensure};
 use fastrand::Rng;
 use mqsilo::Store;
-use mqsilo_benches::member::{Call, Reply};
+use mqsilo_benches::member::{Call, JOB_EVERY, RESULTS, Reply, VALUES};
 
 use self::faults::{Fault, Nemesis};
 use self::history::History;
 use self::nodes::{Nodes, wait_for};
 use self::proxy::Network;
-use crate::workspace;
+use crate::workspace::{self, KillOnDrop};
 
 const CLIENTS: u64 = 8;
 const TRIES: usize = 8;
@@ -43,10 +46,12 @@ pub fn run(args: &Args) -> Result<()> {
     let per_cluster = args.faults.div_ceil(2).clamp(1, 2 * Fault::ALL.len());
     for seed in (args.seed..).take(args.faults.div_ceil(per_cluster)) {
         let size = if seed % 2 == 1 { 3 } else { 5 };
-        let mut faults = Vec::from_iter(Fault::ALL.into_iter().cycle().take(per_cluster));
+        // Each cluster continues where the last left off, so that a short run has every kind of fault too.
+        let earlier = (seed - args.seed) as usize * per_cluster;
+        let mut faults = Vec::from_iter(Fault::ALL.into_iter().cycle().skip(earlier).take(per_cluster));
         Rng::with_seed(seed).shuffle(&mut faults);
         in_scratch(seed, |dir| {
-            let history = run_cluster(&mqsilo, dir, size, &["--small"], &faults, seed)?;
+            let history = run_cluster(&mqsilo, dir, size, &["--small", "--jobs"], &faults, seed)?;
             history.check_values().and_then(|()| history.check_linearizable())?;
             history.count(&mut answers);
             Ok(())
@@ -83,16 +88,20 @@ fn in_scratch<T>(seed: u64, trial: impl FnOnce(&Path) -> Result<T>) -> Result<T>
 /// Creates a cluster, injects `faults` under load, and checks that all nodes end with equal stores. Returns the history
 /// of the clients' calls.
 fn run_cluster(mqsilo: &Path, dir: &Path, size: usize, flags: &[&str], faults: &[Fault], seed: u64) -> Result<History> {
-    let network = Network::new();
+    let network = Network::with_round_trip(Duration::ZERO);
+    machine::build_library(dir)?;
     let nodes = Nodes::create(mqsilo, dir, size, flags, &[], |listen| network.proxy_for(listen))?;
     wait_for("the filler is stored", || Ok(done_if(nodes.call(1, Call::Fill) == Reply::Done)))?;
-    let is_over = AtomicBool::new(false);
+    let (is_over, mut backup) = (AtomicBool::new(false), FollowingBackup { mqsilo, nodes: &nodes, running: None });
     let events = thread::scope(|scope| {
         let (nodes, is_over) = (&nodes, &is_over);
         let client = |number| scope.spawn(move || clients::run(nodes, number, seed, is_over));
         let clients: Vec<_> = (0..CLIENTS).map(client).collect();
         let mut nemesis = Nemesis { nodes, network: &network, rng: Rng::with_seed(seed) };
-        let outcome = faults.iter().try_for_each(|&fault| nemesis.cause(fault).with_context(|| format!("{fault:?}")));
+        let outcome = faults.iter().try_for_each(|&fault| {
+            backup.resume()?;
+            nemesis.cause(fault).with_context(|| format!("{fault:?}"))
+        });
         is_over.store(true, Ordering::Relaxed);
         let events = clients.into_iter().flat_map(|client| client.join().expect("a client does not panic")).collect();
         outcome.map(|()| events)
@@ -102,8 +111,15 @@ fn run_cluster(mqsilo: &Path, dir: &Path, size: usize, flags: &[&str], faults: &
     for node in nodes.numbers() {
         wait_for("every node writes", || Ok(done_if(nodes.call(node, Call::Chore(80)) == Reply::Done)))?;
     }
+    if flags.contains(&"--jobs") {
+        wait_for_results(&nodes)?;
+    }
     let end = nodes.settle()?;
     nodes.numbers().into_iter().for_each(|node| nodes.kill(node));
+    backup.check()?;
+    // Damage is found by verification, and no fault above makes a node apply an entry unlike the others.
+    let said = fs::read_to_string(nodes.scratch("nodes.log"))?;
+    ensure!(!said.contains("checksum differed") && !said.contains("has replaced"), "a node has diverged");
     let stores = nodes.numbers().into_iter().map(|node| Store::open_read_only(nodes.data(node)));
     let stores = stores.collect::<Result<Vec<_>, _>>()?;
     for store in &stores {
@@ -113,6 +129,64 @@ fn run_cluster(mqsilo: &Path, dir: &Path, size: usize, flags: &[&str], faults: &
         ensure!(groups_of(store)? == groups_of(&stores[0])?, "{name} has other groups than the first node");
     }
     History::new(events, &stores[0])
+}
+
+fn values_in(store: &Store, topic: &str) -> Result<Vec<u64>> {
+    let values = store.read_topic(topic).map(|message| Ok(str::from_utf8(message?.body())?.parse()?));
+    let mut values = values.collect::<Result<Vec<u64>>>()?;
+    values.sort_unstable();
+    Ok(values)
+}
+
+/// Waits until the outboxes and the work queue have stored exactly one result for each value that is to get one.
+fn wait_for_results(nodes: &Nodes) -> Result<()> {
+    wait_for("each job has one result", || {
+        thread::sleep(Duration::from_millis(200));
+        let store = Store::open_read_only(nodes.data(nodes.numbers()[0]))?;
+        let (mut jobs, results) = (values_in(&store, VALUES)?, values_in(&store, RESULTS)?);
+        jobs.retain(|value| value.is_multiple_of(JOB_EVERY));
+        ensure!(results.windows(2).all(|pair| pair[0] != pair[1]), "a job has two results");
+        let counts = format!("{} results for {} jobs", results.len(), jobs.len());
+        Ok(if results == jobs { ControlFlow::Break(()) } else { ControlFlow::Continue(counts) })
+    })
+}
+
+/// A backup that follows the store of the first node.
+struct FollowingBackup<'a> {
+    mqsilo: &'a Path,
+    nodes: &'a Nodes,
+    running: Option<(u32, KillOnDrop)>,
+}
+
+impl FollowingBackup<'_> {
+    /// Starts the backup, unless it is running. It ends when a fault takes its store away.
+    fn resume(&mut self) -> Result<()> {
+        let first = self.nodes.numbers()[0];
+        if !self.running.as_mut().is_some_and(|(node, it)| *node == first && matches!(it.0.try_wait(), Ok(None))) {
+            self.running = None;
+            let log = workspace::log_file(&self.nodes.scratch("backup.log"))?;
+            let process = KillOnDrop::spawn(self.backup().arg("--follow").stdout(Stdio::null()).stderr(log))?;
+            self.running = Some((first, process));
+        }
+        Ok(())
+    }
+
+    fn backup(&self) -> Command {
+        let mut command = Command::new(self.mqsilo);
+        command.arg("backup").args([self.nodes.data(self.nodes.numbers()[0]), self.nodes.scratch("backups")]);
+        command
+    }
+
+    /// Continues the backup once more, and checks that it restores every value.
+    fn check(mut self) -> Result<()> {
+        self.running = None;
+        workspace::output_of(&mut self.backup())?;
+        let [backups, restored] = ["backups", "restored"].map(|name| self.nodes.scratch(name));
+        workspace::output_of(Command::new(self.mqsilo).arg("restore").args([&backups, &restored]))?;
+        let values = |dir| values_in(&Store::open_read_only(dir)?, VALUES);
+        ensure!(values(restored)? == values(self.nodes.data(self.nodes.numbers()[0]))?, "the backup has other values");
+        Ok(())
+    }
 }
 
 fn done_if(is_done: bool) -> ControlFlow<(), &'static str> {

@@ -16,6 +16,7 @@ use anyhow::{Context, Result, bail, ensure};
 use mqsilo_benches::member::{Call, Reply};
 use rustix::process::Pid;
 
+use super::machine::{self, Machine};
 use crate::loopback;
 use crate::workspace::{self, KillOnDrop};
 
@@ -43,13 +44,13 @@ impl Member {
 impl Nodes {
     /// Creates and starts a cluster of `size` nodes. `reached_at` maps a node's listening address to the address that
     /// the other nodes connect to, which allows a proxy in between.
-    pub fn create(
+    pub fn create<Address: ToString>(
         mqsilo: &Path,
         dir: &Path,
         size: usize,
         member_flags: &[&str],
         init_flags: &[&OsStr],
-        reached_at: impl Fn(SocketAddr) -> Result<SocketAddr>,
+        reached_at: impl Fn(SocketAddr) -> Result<Address>,
     ) -> Result<Self> {
         let members = (1..).take(size).map(|node| Ok((node, Member::new()?))).collect::<Result<BTreeMap<_, _>>>()?;
         let addresses =
@@ -88,8 +89,17 @@ impl Nodes {
         let mut command = Command::new(self.mqsilo.with_file_name("member"));
         command.arg(self.dir.join(format!("cluster/node-{node}"))).args(&self.flags);
         command.args([member.listen, member.service].map(|address| address.to_string()));
+        machine::host(&self.dir, node, &self.data(node), &mut command)?;
         member.process = Some(KillOnDrop::spawn(command.stderr(workspace::log_file(&self.dir.join("nodes.log"))?))?);
         Ok(())
+    }
+
+    pub fn set_machine(&self, node: u32, machine: Machine) -> Result<()> {
+        machine.set(&self.dir, node)
+    }
+
+    pub fn scratch(&self, name: &str) -> PathBuf {
+        self.dir.join(name)
     }
 
     pub fn kill(&self, node: u32) {
@@ -97,9 +107,9 @@ impl Nodes {
         drop(process);
     }
 
-    pub fn add(&self, reached_at: impl Fn(SocketAddr) -> Result<SocketAddr>) -> Result<()> {
+    pub fn add(&self, reached_at: impl Fn(SocketAddr) -> Result<String>) -> Result<()> {
         let member = Member::new()?;
-        let added = self.administer("add", [reached_at(member.listen)?.to_string()])?;
+        let added = self.administer("add", [reached_at(member.listen)?])?;
         let node = serde_json::from_str::<serde_json::Value>(&added)?["node"].as_u64().context("no number")? as u32;
         self.members().insert(node, member);
         self.start(node)
@@ -127,7 +137,7 @@ impl Nodes {
         wait_for("a node leads", || Ok(self.numbers().into_iter().find(leads).map_or(Continue("none does"), Break)))
     }
 
-    /// Waits until every node is running and is a voter. Fails if a node's process has exited on its own.
+    /// Waits until every node is running, is a voter and has no problem. Fails if a node's process has exited on its own.
     pub fn wait_until_healthy(&self) -> Result<()> {
         wait_for("all nodes vote", || {
             for (node, member) in self.members().iter_mut() {
@@ -154,7 +164,7 @@ impl Nodes {
         self.numbers().into_iter().map(|node| (node, self.call(node, Call::State))).collect()
     }
 
-    fn administer(&self, action: &str, args: impl IntoIterator<Item: AsRef<OsStr>>) -> Result<String> {
+    pub fn administer(&self, action: &str, args: impl IntoIterator<Item: AsRef<OsStr>>) -> Result<String> {
         let mut command = Command::new(&self.mqsilo);
         workspace::output_of(command.args(["cluster", action, "--json"]).arg(self.dir.join("cluster")).args(args))
     }

@@ -1,17 +1,17 @@
 //! Simulates network partitions, with a proxy in front of each node that holds back traffic between separated nodes.
 //!
-//! Held bytes are delivered when the partition heals, as TCP would do. The proxy identifies the calling node by finding
-//! the process that owns the connection's socket.
+//! Held bytes are delivered when the partition heals, as TCP would do. The proxy identifies the calling node by the
+//! loopback address from which its [machine](super::machine) connects.
 
 use std::collections::HashSet;
 use std::io::{Read, Write};
-use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::net::{IpAddr, Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard};
-use std::{fs, thread};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, mpsc};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use rustix::process::Pid;
 
 use crate::loopback;
 
@@ -19,22 +19,23 @@ pub struct Network(Arc<Shared>);
 
 #[derive(Default)]
 struct Shared {
-    /// The blocked connections, each as a calling process and the listening address of the node that it calls.
-    cuts: Mutex<HashSet<(Pid, SocketAddr)>>,
+    /// The blocked connections, each as the address of the calling machine and the listening address of the node that it calls.
+    cuts: Mutex<HashSet<(IpAddr, SocketAddr)>>,
     changed: Condvar,
-    /// Incremented at each change to `cuts`, so that a connection repeats its slow lookup only after a change.
-    version: std::sync::atomic::AtomicU64,
     addresses: Mutex<Vec<SocketAddr>>,
     is_over: AtomicBool,
+    /// How long bytes take in each direction.
+    delay: Duration,
 }
 
 impl Network {
-    pub fn new() -> Self {
-        Self(Arc::default())
+    pub fn with_round_trip(time: Duration) -> Self {
+        Self(Arc::new(Shared { delay: time / 2, ..Shared::default() }))
     }
 
-    /// Starts a proxy that forwards connections to `node`, and returns the proxy's address.
-    pub fn proxy_for(&self, node: SocketAddr) -> Result<SocketAddr> {
+    /// Starts a proxy that forwards connections to `node`, and returns the proxy's address. That has a host name, so
+    /// that the nodes have to look it up.
+    pub fn proxy_for(&self, node: SocketAddr) -> Result<String> {
         let address = loopback::reserve()?;
         let (listener, shared) = (TcpListener::bind(address)?, self.0.clone());
         lock(&shared.addresses).push(address);
@@ -53,14 +54,13 @@ impl Network {
                 }
             }
         });
-        Ok(address)
+        Ok(format!("localhost:{}", address.port()))
     }
 
     /// Blocks exactly the connections in `cuts`, and unblocks all others.
-    pub fn cut(&self, cuts: HashSet<(Pid, SocketAddr)>) {
+    pub fn cut(&self, cuts: HashSet<(IpAddr, SocketAddr)>) {
         let mut held = lock(&self.0.cuts);
         *held = cuts;
-        self.0.version.fetch_add(1, Ordering::Relaxed);
         self.0.changed.notify_all();
     }
 }
@@ -75,33 +75,42 @@ impl Drop for Network {
 
 impl Shared {
     fn carry(&self, streams: &[TcpStream; 2], from: usize, node: SocketAddr) -> Result<()> {
-        let (mut source, mut sink) = (&streams[from], &streams[1 - from]);
+        let mut sink = &streams[1 - from];
         sink.set_nodelay(true)?;
-        let (mut buffer, mut checked_version, caller) = (vec![0; 64 << 10], 0, streams[0].peer_addr()?.port());
+        if self.delay.is_zero() {
+            return self.read_all(streams, from, node, |bytes| Ok(sink.write_all(bytes)?));
+        }
+        // Another thread delivers the bytes, so that later ones are under way while earlier ones wait.
+        let (under_way, arriving) = mpsc::channel::<(Instant, Vec<u8>)>();
+        thread::scope(|scope| {
+            scope.spawn(move || {
+                arriving.into_iter().try_for_each(|(due, bytes)| {
+                    thread::sleep(due.saturating_duration_since(Instant::now()));
+                    sink.write_all(&bytes)
+                })
+            });
+            self.read_all(streams, from, node, move |bytes| {
+                Ok(under_way.send((Instant::now() + self.delay, bytes.to_vec()))?)
+            })
+        })
+    }
+
+    fn read_all(
+        &self,
+        streams: &[TcpStream; 2],
+        from: usize,
+        node: SocketAddr,
+        mut deliver: impl FnMut(&[u8]) -> Result<()>,
+    ) -> Result<()> {
+        let mut source = &streams[from];
+        let (mut buffer, link) = (vec![0; 64 << 10], (streams[0].peer_addr()?.ip(), node));
         loop {
             let len = source.read(&mut buffer)?;
             anyhow::ensure!(len > 0, "the end");
-            let mut cuts = lock(&self.cuts);
-            while self.version.load(Ordering::Relaxed) != checked_version {
-                if cuts.iter().any(|&(process, called)| called == node && has_socket(process, caller)) {
-                    cuts = self.changed.wait(cuts).expect("no holder panics");
-                } else {
-                    checked_version = self.version.load(Ordering::Relaxed);
-                }
-            }
-            drop(cuts);
-            sink.write_all(&buffer[..len])?;
+            drop(self.changed.wait_while(lock(&self.cuts), |cuts| cuts.contains(&link)));
+            deliver(&buffer[..len])?;
         }
     }
-}
-
-fn has_socket(process: Pid, port: u16) -> bool {
-    let table = fs::read_to_string("/proc/net/tcp").unwrap_or_default();
-    let rows = table.lines().map(|row| row.split_whitespace().collect::<Vec<_>>());
-    let bound = rows.filter(|row| row.len() > 9 && row[1].ends_with(&format!(":{port:04X}")));
-    let sockets: Vec<_> = bound.map(|row| format!("socket:[{}]", row[9])).collect();
-    let files = fs::read_dir(format!("/proc/{}/fd", process.as_raw_nonzero())).into_iter().flatten().flatten();
-    files.filter_map(|file| fs::read_link(file.path()).ok()).any(|it| sockets.iter().any(|name| it == *name))
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

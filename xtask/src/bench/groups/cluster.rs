@@ -1,6 +1,7 @@
 //! Compares a cluster of three nodes with three NATS JetStream servers, all on loopback and on one disk.
 
 use std::fmt;
+use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
@@ -12,15 +13,21 @@ use crate::bench::rig::Rig;
 use crate::bench::row::{Row, Unit};
 use crate::bench::samples::RATE;
 use crate::cluster::nodes::Nodes;
+use crate::cluster::proxy::Network;
 
 const MILLIS: u64 = 3_000;
+const ROUND_TRIP: Duration = Duration::from_millis(2);
 const PAUSE: &str = "pause";
 
 #[derive(Clone, Copy, PartialEq)]
 enum Writer {
     OnLeader,
     OnFollower,
-    Nats { is_synced: bool },
+    /// On the leader, with proxies that add [`ROUND_TRIP`] between the nodes.
+    FarApart,
+    Nats {
+        is_synced: bool,
+    },
 }
 
 const SYNCED_NATS: Writer = Writer::Nats { is_synced: true };
@@ -31,6 +38,7 @@ impl fmt::Display for Writer {
         f.write_str(match self {
             Self::OnLeader => "from the leader",
             Self::OnFollower => "from a follower",
+            Self::FarApart => "from the leader, 2 ms between the nodes",
             Self::Nats { is_synced: true } => "JetStream, `sync_interval: always`",
             Self::Nats { is_synced: false } => "JetStream, not synced",
         })
@@ -40,7 +48,7 @@ impl fmt::Display for Writer {
 pub fn measure(rig: &Rig) -> Result<Vec<Row>> {
     let mut rows = Vec::new();
     for (in_flight, name) in [(1, "1"), (64, "64"), (1024, "1,024")] {
-        let writers = [Writer::OnLeader, Writer::OnFollower, SYNCED_NATS, DEFAULT_NATS];
+        let writers = [Writer::OnLeader, Writer::OnFollower, Writer::FarApart, SYNCED_NATS, DEFAULT_NATS];
         let samples = rig.interleave(&writers, |it| Ok([(RATE.to_owned(), flood(rig, it, in_flight)?)].into()))?;
         let row = |writer, other| {
             Row::new(format!("append, {name} in flight, {writer}"), Unit::PerSecond, samples.rate(writer))
@@ -50,6 +58,7 @@ pub fn measure(rig: &Rig) -> Result<Vec<Row>> {
             row(Writer::OnLeader, SYNCED_NATS),
             row(Writer::OnLeader, DEFAULT_NATS),
             row(Writer::OnFollower, Writer::OnLeader),
+            row(Writer::FarApart, Writer::OnLeader),
         ]);
     }
     let pauses = rig.interleave(&[()], |()| Ok([(PAUSE.to_owned(), fail_over(rig)?.as_secs_f64())].into()))?;
@@ -58,9 +67,10 @@ pub fn measure(rig: &Rig) -> Result<Vec<Row>> {
 }
 
 /// Starts a new cluster of three nodes. Returns it with the numbers of its leader and of one follower.
-fn start_cluster(rig: &Rig) -> Result<(Nodes, u32, u32)> {
+fn start_cluster(rig: &Rig, network: Option<&Network>) -> Result<(Nodes, u32, u32)> {
     rig.clear()?;
-    let nodes = Nodes::create(rig.mqsilo()?, &rig.path(""), 3, &[], &[], Ok)?;
+    let reached_at = |listen: SocketAddr| network.map_or_else(|| Ok(listen.to_string()), |it| it.proxy_for(listen));
+    let nodes = Nodes::create(rig.mqsilo()?, &rig.path(""), 3, &[], &[], reached_at)?;
     let leader = nodes.leader()?;
     Ok((nodes, leader, leader % 3 + 1))
 }
@@ -74,8 +84,9 @@ fn flood(rig: &Rig, writer: Writer, in_flight: usize) -> Result<f64> {
         stream.flood(in_flight, SMALL.bytes, Duration::from_millis(warming))?;
         return stream.flood(in_flight, SMALL.bytes, Duration::from_millis(millis));
     }
-    let (nodes, leader, follower) = start_cluster(rig)?;
-    let node = if writer == Writer::OnLeader { leader } else { follower };
+    let network = (writer == Writer::FarApart).then(|| Network::with_round_trip(ROUND_TRIP));
+    let (nodes, leader, follower) = start_cluster(rig, network.as_ref())?;
+    let node = if writer == Writer::OnFollower { follower } else { leader };
     match [warming, millis].map(|millis| nodes.call(node, Call::Flood { in_flight, body_bytes: SMALL.bytes, millis })) {
         [Reply::Rate(_), Reply::Rate(rate)] => Ok(rate),
         other => bail!("node {node} answers {other:?}"),
@@ -83,7 +94,7 @@ fn flood(rig: &Rig, writer: Writer, in_flight: usize) -> Result<f64> {
 }
 
 fn fail_over(rig: &Rig) -> Result<Duration> {
-    let (nodes, leader, follower) = start_cluster(rig)?;
+    let (nodes, leader, follower) = start_cluster(rig, None)?;
     let append = |value| nodes.call(follower, Call::Append { queue: 0, value, expected: None }) == Reply::Stored(value);
     ensure!((0..100).all(append), "an append has failed");
     let killed = Instant::now();
