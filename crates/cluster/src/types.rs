@@ -77,7 +77,7 @@ pub(crate) struct Ticket {
 /// unless it is committed in that period. Its encoding starts with the byte 0 or 1.
 pub(crate) type ChangeCall<'a> = (Option<Leadership>, ChangeRecord<'a>);
 /// The byte that precedes an encoded [`Control`] among a proposal's calls.
-const CONTROL: u8 = 2;
+pub(crate) const CONTROL: u8 = 2;
 /// The byte that precedes the calls of a proposal that was formed while the previous one was in flight.
 pub(crate) const PIPELINED: u8 = 3;
 

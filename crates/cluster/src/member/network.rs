@@ -165,7 +165,7 @@ impl RaftNetworkV2<Types> for Peer {
     ) -> Result<SnapshotResponse<Types>, StreamingError<Types>> {
         let last = snapshot.meta.last_log_id;
         let answer = tokio::select! {
-            sent = self.network.sender.send(&mut self.link, vote, last) => sent.map_err(|it| Unreachable::new(&it))?,
+            sent = self.network.sender.send(self.link.another(), vote, last) => sent.map_err(|it| Unreachable::new(&it))?,
             closed = cancel => return Err(closed.into()),
         };
         if answer.vote == vote {

@@ -14,7 +14,7 @@ use twox_hash::XxHash3_64;
 
 use super::peers::is_disputed;
 use super::shared::{Shared, blocking};
-use crate::error::{failed, unavailable};
+use crate::error::{failed, stopped, unavailable};
 use crate::net::link::Link;
 use crate::net::wire::{Request, SnapshotStep};
 use crate::state::lock;
@@ -38,6 +38,8 @@ pub(super) struct Sender {
     busy: Arc<()>,
     /// The number of consecutive failed snapshot transfers to each node, which determines the backoff.
     failures: Mutex<BTreeMap<u32, u32>>,
+    /// For each node, a lock that the transfer to it holds.
+    turns: Mutex<BTreeMap<u32, Arc<tokio::sync::Mutex<()>>>>,
 }
 
 /// A temporary copy of the store that is being sent as a snapshot. Dropping it deletes the directory.
@@ -65,6 +67,7 @@ impl Sender {
             count: AtomicU64::new(0),
             busy: Arc::new(()),
             failures: Mutex::default(),
+            turns: Mutex::default(),
         }
     }
 
@@ -82,7 +85,29 @@ impl Sender {
 
     /// Brings the node behind `link` up to at least the log entry `last`, by sending a snapshot unless it already has
     /// that entry.
+    ///
+    /// Raft cancels this call whenever a majority answers late, and a transfer that then started again might never end.
+    /// So a transfer that has begun goes on until this node's vote changes, and the next call waits for it.
     pub(super) async fn send(
+        self: &Arc<Self>,
+        mut link: Link,
+        vote: Vote,
+        last: Option<LogId>,
+    ) -> Result<SnapshotResponse<Types>> {
+        let turn = lock(&self.turns).entry(link.node).or_default().clone();
+        let turn = turn.lock_owned().await;
+        let (this, deposed) = (self.clone(), self.shared.upgrade().ok_or_else(stopped)?.vote_changes());
+        let transfer = tokio::spawn(async move {
+            let _turn = turn;
+            tokio::select! {
+                sent = this.send_if_needed(&mut link, vote, last) => sent,
+                () = deposed => Err(unavailable("this node no longer leads")),
+            }
+        });
+        transfer.await.map_err(failed)?
+    }
+
+    async fn send_if_needed(
         &self,
         link: &mut Link,
         vote: Vote,

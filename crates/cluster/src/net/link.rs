@@ -84,6 +84,11 @@ impl Link {
         Self { raft: Some((raft_id, founding)), ..Self::to_node(dialer, node_of(raft_id), address) }
     }
 
+    /// Returns a link to the same node that will have its own connection.
+    pub(crate) fn another(&self) -> Self {
+        Self { raft: self.raft, ..Self::to_node(&self.dialer, self.node, &self.address) }
+    }
+
     /// Returns the fingerprint of the node's public key, if a connection with TLS is open.
     pub(crate) fn key(&self) -> Option<u64> {
         self.open.as_ref()?.key

@@ -13,7 +13,7 @@ use tokio::sync::Notify;
 
 use crate::error::{outcome_lost_in_snapshot, unavailable, unknown};
 use crate::state::lock;
-use crate::types::{BATCH_BYTES, PIPELINED, Proposal, Ticket, random};
+use crate::types::{BATCH_BYTES, CONTROL, PIPELINED, Proposal, Ticket, random};
 
 const MAX_SENT: usize = 4;
 const MAX_WAITING_BYTES: usize = 64 << 20;
@@ -166,10 +166,11 @@ impl Proposals {
         next
     }
 
+    /// Returns true if no change to the store awaits its outcome. The next leader repeats this one's own control calls.
     pub(crate) fn are_all_answered(&self) -> bool {
         let state = self.state();
         let sent = state.sent.iter().map(|(_, calls)| calls).chain(state.unconfirmed.iter().map(|(_, calls, _)| calls));
-        state.waiting.is_empty() && sent.flatten().all(|call| call.reply.is_none())
+        sent.flatten().chain(&state.waiting).all(|call| call.reply.is_none() || call.bytes.first() == Some(&CONTROL))
     }
 
     /// Records that the proposals of `node` have been applied up to `ticket`, and answers this process's calls in them.

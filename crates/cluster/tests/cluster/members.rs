@@ -178,7 +178,7 @@ fn the_node_that_brought_the_store_rejoins_with_nothing_but_its_settings() {
 
 #[test]
 fn a_leader_without_a_majority_does_not_call_itself_the_leader() {
-    let mut rig = Rig::tuned(2, |config| config.election_timeout(std::time::Duration::from_millis(200)));
+    let mut rig = Rig::new(2);
     let leader = rig.leader();
     rig.stop(3 - leader);
     eventually("it gives up", || rig.nodes[&leader].status().leader.is_none().then_some(()));
