@@ -54,7 +54,8 @@ impl Admin {
         Ok(Self { dir, dialer, known, timeout: DEFAULT_TIMEOUT })
     }
 
-    /// Sets how long a node may take to pass a health check: 3 seconds by default. A change may take five times as long.
+    /// Sets how long a node may take to pass a health check: 3 seconds by default. A change may take five times as
+    /// long.
     #[must_use]
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout.min(MAX_TIMEOUT);

@@ -133,8 +133,8 @@ impl Node {
     ///
     /// # Errors
     /// Fails with [`Unavailable`](mqsilo::ErrorKind::Unavailable) after the [timeout](Config::timeout), or while the
-    /// node heals. Fails with [`Closed`](mqsilo::ErrorKind::Closed) if the node has stopped, or has closed the store that
-    /// [`store`](Self::store) last returned while that store or one of its readers or groups is still in use.
+    /// node heals. Fails with [`Closed`](mqsilo::ErrorKind::Closed) if the node has stopped, or has closed the store
+    /// that [`store`](Self::store) last returned while that store or one of its readers or groups is still in use.
     pub fn barrier(&self) -> Result<()> {
         wait(self.barrier_async())
     }
@@ -283,8 +283,9 @@ impl Node {
                         let ((mut reply, answer), handles) = (tokio::sync::oneshot::channel(), handles.clone());
                         runtime.spawn(async move {
                             let shared = shared.upgrade()?;
+                            let working = shared.unless_ended(work(shared.clone(), handles));
                             tokio::select! {
-                                outcome = shared.unless_ended(work(shared.clone(), handles)) => reply.send(outcome).ok(),
+                                outcome = working => reply.send(outcome).ok(),
                                 () = reply.closed() => None,
                             }
                         });

@@ -48,7 +48,7 @@ int clock_gettime(clockid_t clock, struct timespec *time) {
 int fsync(int file) { NEXT(fsync); stall(machine->sync_millis); return next(file); }
 int fdatasync(int file) { NEXT(fdatasync); stall(machine->sync_millis); return next(file); }
 int syncfs(int file) { NEXT(syncfs); stall(machine->sync_millis); return next(file); }
-int msync(void *start, size_t len, int flags) { NEXT(msync); stall(machine->sync_millis); return next(start, len, flags); }
+int msync(void *at, size_t len, int how) { NEXT(msync); stall(machine->sync_millis); return next(at, len, how); }
 
 int getaddrinfo(const char *host, const char *port, const struct addrinfo *hints, struct addrinfo **found) {
     NEXT(getaddrinfo);

@@ -137,7 +137,8 @@ impl Nodes {
         wait_for("a node leads", || Ok(self.numbers().into_iter().find(leads).map_or(Continue("none does"), Break)))
     }
 
-    /// Waits until every node is running, is a voter and has no problem. Fails if a node's process has exited on its own.
+    /// Waits until every node is running, is a voter and has no problem. Fails if a node's process has exited on its
+    /// own.
     pub fn wait_until_healthy(&self) -> Result<()> {
         wait_for("all nodes vote", || {
             for (node, member) in self.members().iter_mut() {

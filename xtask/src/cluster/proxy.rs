@@ -19,7 +19,8 @@ pub struct Network(Arc<Shared>);
 
 #[derive(Default)]
 struct Shared {
-    /// The blocked connections, each as the address of the calling machine and the listening address of the node that it calls.
+    /// The blocked connections, each as the address of the calling machine and the listening address of the node that
+    /// it calls.
     cuts: Mutex<HashSet<(IpAddr, SocketAddr)>>,
     changed: Condvar,
     addresses: Mutex<Vec<SocketAddr>>,

@@ -60,8 +60,8 @@ pub(super) async fn run(shared: &Arc<Shared>, config: &Config) -> Result<()> {
     .await
 }
 
-/// Fails if a sole node is to found its cluster from an existing store, but that store has no log. Otherwise a disk that
-/// is not mounted would cause an empty cluster to be founded. One of several nodes first has to ask the others.
+/// Fails if a sole node is to found its cluster from an existing store, but that store has no log. Otherwise a disk
+/// that is not mounted would cause an empty cluster to be founded. One of several nodes first has to ask the others.
 pub(crate) fn check_first_store(config: &Config, directory: &Directory) -> Result<()> {
     let is_new = fs::exists(&config.dir.join(NEW_CLUSTER_FILE))? && !fs::exists(&config.dir.join(FOUNDED_FILE))?;
     if config.file.brings_store && is_new && !directory.has_log()? { Err(no_first_store(directory)) } else { Ok(()) }

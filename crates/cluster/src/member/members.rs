@@ -173,8 +173,8 @@ pub(super) async fn add(shared: &Shared, node: u32, address: String) -> Result<(
     view.apply(shared, Edit::AddNodes([(absent_raft_id(node), BasicNode::new(address))].into())).await
 }
 
-/// Fails if the node can never be removed, and returns the reason if it cannot be removed now. `is_repeat` means that an
-/// earlier attempt may have succeeded, so a node that is no longer a member is not an error.
+/// Fails if the node can never be removed, and returns the reason if it cannot be removed now. `is_repeat` means that
+/// an earlier attempt may have succeeded, so a node that is no longer a member is not an error.
 pub(super) fn obstacle_to_removal(shared: &Shared, node: u32, is_repeat: bool) -> Result<Option<String>> {
     let view = leaders_view(shared)?;
     let ids = view.ids_of(node);

@@ -164,8 +164,9 @@ impl RaftNetworkV2<Types> for Peer {
         _: RPCOption,
     ) -> Result<SnapshotResponse<Types>, StreamingError<Types>> {
         let last = snapshot.meta.last_log_id;
+        let sending = self.network.sender.send(self.link.another(), vote, last);
         let answer = tokio::select! {
-            sent = self.network.sender.send(self.link.another(), vote, last) => sent.map_err(|it| Unreachable::new(&it))?,
+            sent = sending => sent.map_err(|it| Unreachable::new(&it))?,
             closed = cancel => return Err(closed.into()),
         };
         if answer.vote == vote {

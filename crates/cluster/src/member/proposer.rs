@@ -11,7 +11,8 @@ use crate::net::link::Link;
 use crate::net::wire::{MAX_IN_FLIGHT, Request};
 use crate::types::{LogId, Proposal, node_of};
 
-/// Sends this node's proposals to the leader in order. After any failure, it sends those in flight again. Never returns.
+/// Sends this node's proposals to the leader in order. After any failure, it sends those in flight again. Never
+/// returns.
 pub(super) async fn run(shared: &Shared) {
     loop {
         // Form no proposal while there is no leader. A call that was never sent can time out as definitely not stored,

@@ -105,7 +105,8 @@ async fn run_raft(shared: &Arc<Shared>, config: &Config) -> Result<()> {
 }
 
 /// After each vote, keeps this node from starting another election until the nodes' disks can have finished the present
-/// one. Otherwise, if syncs take longer than the election timeout, each election would interrupt the last. Never returns.
+/// one. Otherwise, if syncs take longer than the election timeout, each election would interrupt the last. Never
+/// returns.
 async fn wait_for_slow_elections(shared: &Shared, raft: &Raft) {
     let mut is_voting = shared.log.is_voting.subscribe();
     while is_voting.changed().await.is_ok() {

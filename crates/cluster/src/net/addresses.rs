@@ -18,6 +18,8 @@ use crate::state::lock;
 const LOOK_UP_AFTER: Duration = Duration::from_secs(1);
 const LOOKUP_WITHIN: Duration = Duration::from_secs(60);
 
+type Lookup = std::result::Result<Vec<SocketAddr>, String>;
+
 #[derive(Debug)]
 pub(crate) struct Addresses {
     configured: BTreeMap<u32, String>,
@@ -32,7 +34,7 @@ pub(crate) struct Addresses {
 struct Name {
     asked_at: Option<Instant>,
     /// The last lookup's result, unless that failed and an earlier one had succeeded. A running lookup holds a clone.
-    found: watch::Sender<Option<std::result::Result<Vec<SocketAddr>, String>>>,
+    found: watch::Sender<Option<Lookup>>,
 }
 
 impl Addresses {
@@ -77,10 +79,7 @@ impl Addresses {
         found.clone().unwrap_or(Ok(Vec::new())).map_err(io::Error::other)
     }
 
-    fn look_up(
-        &self,
-        address: &str,
-    ) -> io::Result<watch::Receiver<Option<std::result::Result<Vec<SocketAddr>, String>>>> {
+    fn look_up(&self, address: &str) -> io::Result<watch::Receiver<Option<Lookup>>> {
         let mut names = lock(&self.names);
         let name = names.entry(address.to_owned()).or_default();
         if name.found.sender_count() == 1 && name.asked_at.is_none_or(|at| at.elapsed() > LOOK_UP_AFTER) {

@@ -1,8 +1,8 @@
 //! Tracks this node's write calls from when they are made until the local store has applied them.
 //!
 //! A few proposals are in flight at a time, and the calls that arrive meanwhile form the next one. A call that is still
-//! waiting can be withdrawn when it times out. A call that has been sent cannot, so on a timeout its caller is told that
-//! the outcome is unknown.
+//! waiting can be withdrawn when it times out. A call that has been sent cannot, so on a timeout its caller is told
+//! that the outcome is unknown.
 
 use std::collections::VecDeque;
 use std::sync::{Mutex, MutexGuard};
