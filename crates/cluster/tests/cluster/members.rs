@@ -185,3 +185,17 @@ fn a_leader_without_a_majority_does_not_call_itself_the_leader() {
     assert_ne!(rig.nodes[&leader].status().role, mqsilo_cluster::Role::Leader);
     rig.await_problem("not in touch with a leader");
 }
+
+#[test]
+fn a_detached_store_that_has_dropped_its_former_clusters_records_founds_another() {
+    let mut former = Rig::new(2);
+    former.stop(2);
+    detach(former.data(2)).unwrap();
+    let store = Store::open(former.data(2)).unwrap();
+    (0..3).for_each(|_| _ = store.append(Message::new("t", &[b'x'; 40_000])).unwrap());
+    store.prune(&mqsilo::Retention::new().keep_bytes(0)).unwrap();
+    store.close().unwrap();
+    let mut rig = Rig::planned(2, |setup| setup.first_store(former.data(2)));
+    rig.start_all(2);
+    assert_eq!(bodies(&rig.store(2), "t").len(), 1);
+}

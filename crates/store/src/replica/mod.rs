@@ -14,8 +14,8 @@ use crate::change::{Change, Destination, Durability, Outcome, Replication, Write
 use crate::groups::file::{PositionFile, Subscription};
 use crate::units::last_entry;
 use crate::{
-    Bytes, CLUSTER_TOPIC, Clock, Error, ErrorKind, Message, Options, PhysicalOffset, Receipt, Relay, Result, Retention,
-    Store, Timestamp, WhenFull, WriteRecord,
+    Bytes, CLUSTER_TOPIC, Clock, Message, Options, PhysicalOffset, Receipt, Relay, Result, Retention, Store, Timestamp,
+    WhenFull, WriteRecord,
 };
 
 /// The values that every node must use in place of its own clock and settings when it applies a write.
@@ -90,11 +90,11 @@ impl Store {
     pub fn last_applied_bytes(&self) -> Result<Bytes> {
         let view = self.view();
         let last = view.catalog.queue(CLUSTER_TOPIC, 0).map(|queue| last_entry(&queue)).transpose()?.flatten();
-        let Some(last) = last else { return Ok(Vec::new().into()) };
+        // A store that has left a cluster may have dropped that record, or have other messages in its topic.
+        let last = last.map(|entry| entry.physical_offset()).filter(|&offset| offset >= view.log.start());
         let mut cursor = view.log.cursor();
-        let span = cursor.read(last.physical_offset())?.span().filter(|span| span.start <= span.end);
-        let cause = "the cluster's last record is not part of a transaction";
-        let span = span.ok_or_else(|| Error::in_file(ErrorKind::Damaged, self.path(), cause))?;
+        let span = last.map(|offset| cursor.read(offset)).transpose()?.and_then(|unit| unit.span());
+        let Some(span) = span.filter(|span| span.start <= span.end) else { return Ok(Vec::new().into()) };
         Ok(cursor.bytes(span.start, (span.end.get() - span.start.get()) as usize)?)
     }
 
