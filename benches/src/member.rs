@@ -32,6 +32,8 @@ pub enum Call {
     Chore(u8),
     /// Appends the standard workload for `millis`, keeping `in_flight` appends outstanding.
     Flood { in_flight: usize, body_bytes: usize, millis: u64 },
+    /// Appends a backlog of jobs, and has `workers` take and acknowledge them for `millis`.
+    WorkOff { workers: usize, has_results: bool, millis: u64 },
     /// Returns the node's role and progress.
     State,
 }
@@ -46,7 +48,7 @@ pub enum Reply {
     End(u64),
     /// The values that were read, as pairs of queue offset and value.
     Values(Vec<(u64, u64)>),
-    /// The number of acknowledged appends a second.
+    /// The number of acknowledged appends or jobs a second.
     Rate(f64),
     /// The call succeeded and has no result.
     Done,

@@ -14,9 +14,12 @@ use mqsilo::{Conflict, ErrorKind, Message, Options, ResetTo, Result, Retention, 
 use mqsilo_benches::member::{Call, FILLER, JOB_EVERY, JOBS, RESULTS, Reply, VALUES};
 use mqsilo_benches::{QUEUES, Workload};
 use mqsilo_cluster::{Config, Node, Role};
-use mqsilo_workqueue::WorkQueue;
+use mqsilo_workqueue::{NewJob, WorkQueue};
 
 const SMALL_SEGMENT_BYTES: u64 = 256 << 10;
+const RETRY_AFTER: Duration = Duration::from_millis(100);
+/// More jobs than a worker ends during a measurement.
+const BACKLOG_PER_WORKER: usize = 10_000;
 
 #[derive(Parser)]
 struct Args {
@@ -32,7 +35,7 @@ struct Args {
     /// Acknowledge some conditional appends before the cluster has committed them, to test that the checks detect this
     #[arg(long)]
     ack_early: bool,
-    /// Run an outbox that turns some values into jobs, and work on those jobs while this node leads
+    /// Run an outbox that turns some values into jobs, and workers for those jobs
     #[arg(long)]
     jobs: bool,
 }
@@ -47,12 +50,12 @@ fn main() -> anyhow::Result<()> {
         config = config.raft_log_bytes(512 << 10).timeout(Duration::from_secs(1));
     }
     let (node, listener) = (Arc::new(Node::start(config)?), TcpListener::bind(&args.service)?);
-    for work in [run_outbox, run_jobs].into_iter().filter(|_| args.jobs) {
+    if args.jobs {
         let node = node.clone();
-        // Faults make both fail all the time. The harness checks their results, and that they get through them all.
         thread::spawn(move || {
-            while work(&node).is_err() {
-                thread::sleep(Duration::from_millis(100));
+            loop {
+                drop(run_jobs(&node));
+                thread::sleep(RETRY_AFTER);
             }
         });
     }
@@ -73,30 +76,72 @@ fn main() -> anyhow::Result<()> {
     Ok(node.shutdown()?)
 }
 
-/// Copies some values to the topic of the jobs. Every node does so, and the group's position makes each copy unique.
-fn run_outbox(node: &Node) -> anyhow::Result<()> {
+/// Runs the outbox and the workers until the node's store is closed.
+fn run_jobs(node: &Node) -> anyhow::Result<()> {
     let store = node.store()?;
-    let group = store.group("outbox")?;
-    loop {
-        thread::sleep(Duration::from_millis(200));
-        node.barrier()?;
-        let mut reader = group.read_topic(VALUES);
-        let values = reader.by_ref().take(2000).collect::<Result<Vec<_>>>()?;
-        if !values.is_empty() {
-            let jobs = values.iter().filter(|message| value_of(message.body()).is_multiple_of(JOB_EVERY));
-            let copies = jobs.fold(store.transaction(), |all, job| all.append(Message::new(JOBS, job.body())));
-            copies.advance(&group, &reader).commit()?;
+    let queue = WorkQueue::open(&store, JOBS, "workers")?;
+    // Faults make both fail all the time. The harness checks their results, and that they get through them all.
+    let repeat = |step: fn(&Node, &Store, &WorkQueue) -> anyhow::Result<()>| {
+        while store.wait_for_room(Duration::ZERO).is_ok() {
+            if step(node, &store, &queue).is_err() {
+                thread::sleep(RETRY_AFTER);
+            }
         }
-    }
+    };
+    thread::scope(|scope| {
+        for step in [copy_values, run_job, run_job, run_job] {
+            scope.spawn(move || repeat(step));
+        }
+    });
+    Ok(())
 }
 
-fn run_jobs(node: &Node) -> anyhow::Result<()> {
-    let store = node.lead()?;
-    let queue = WorkQueue::open(&store, JOBS, "workers")?;
-    while let Some(job) = queue.take()? {
+/// Turns some values into jobs, half by appending and half by adding them. Every node does so, and the group's position
+/// makes each job unique.
+fn copy_values(node: &Node, store: &Store, queue: &WorkQueue) -> anyhow::Result<()> {
+    thread::sleep(Duration::from_millis(200));
+    node.barrier()?;
+    let group = store.group("outbox")?;
+    let mut reader = group.read_topic(VALUES);
+    let values = reader.by_ref().take(2000).collect::<Result<Vec<_>>>()?;
+    if !values.is_empty() {
+        let with_rest = |rest| values.iter().filter(move |it| value_of(it.body()) % (2 * JOB_EVERY) == rest);
+        let [appended, added] = [0, JOB_EVERY].map(|rest| with_rest(rest).map(|it| Message::new(JOBS, it.body())));
+        let transaction = store.transaction().append_all(appended).advance(&group, &reader);
+        queue.add_with(transaction, &Vec::from_iter(added.map(NewJob::new)))?;
+    }
+    Ok(())
+}
+
+fn run_job(_: &Node, store: &Store, queue: &WorkQueue) -> anyhow::Result<()> {
+    if let Some(job) = queue.take_timeout(Duration::from_secs(1))? {
         job.ack_with(store.transaction().append(Message::new(RESULTS, job.body())))?;
     }
-    anyhow::bail!("the work queue has shut down")
+    Ok(())
+}
+
+/// Returns how many jobs of a backlog `workers` end in a second, each with a result or without.
+fn work_off(store: &Arc<Store>, workers: usize, has_results: bool, time: Duration) -> anyhow::Result<f64> {
+    let backlog = vec![Message::new(JOBS, &[b'x'; 128]); 1000];
+    (0..BACKLOG_PER_WORKER * workers.min(20) / backlog.len())
+        .try_for_each(|_| store.append_batch(&backlog).map(drop))?;
+    let (queue, started) = (WorkQueue::open(store, JOBS, "workers")?, Instant::now());
+    let work = || {
+        let mut count = 0;
+        while let Some(job) =
+            (started.elapsed() < time).then(|| queue.take_timeout(Duration::ZERO)).transpose()?.flatten()
+        {
+            let results = store.transaction().append(Message::new(RESULTS, job.body()));
+            if has_results { job.ack_with(results).map(drop) } else { job.ack() }?;
+            count += 1;
+        }
+        anyhow::Ok(count)
+    };
+    let ended: u64 = thread::scope(|scope| {
+        let threads = Vec::from_iter((0..workers).map(|_| scope.spawn(work)));
+        threads.into_iter().map(|thread| thread.join().expect("a worker does not panic")).sum::<anyhow::Result<_>>()
+    })?;
+    Ok(ended as f64 / started.elapsed().as_secs_f64())
 }
 
 fn value_of(body: &[u8]) -> u64 {
@@ -156,6 +201,10 @@ fn answer(node: &Node, call: Call, acks_early: bool) -> Result<Reply> {
         Call::Chore(number) => chore(&*node.store()?, number).map(|()| Reply::Done),
         Call::Flood { in_flight, body_bytes, millis } => {
             flood(&*node.store()?, in_flight, body_bytes, Duration::from_millis(millis)).map(Reply::Rate)
+        }
+        Call::WorkOff { workers, has_results, millis } => {
+            let rate = work_off(&node.store()?, workers, has_results, Duration::from_millis(millis));
+            Ok(rate.map_or_else(|error| Reply::Failed(error.to_string()), Reply::Rate))
         }
     }
 }

@@ -45,6 +45,18 @@ impl fmt::Display for Writer {
     }
 }
 
+#[derive(Clone, Copy, PartialEq)]
+struct Workers(usize);
+
+const ONE_WORKER: Workers = Workers(1);
+const MANY_WORKERS: Workers = Workers(64);
+
+impl fmt::Display for Workers {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} worker{}", self.0, if self.0 == 1 { "" } else { "s" })
+    }
+}
+
 pub fn measure(rig: &Rig) -> Result<Vec<Row>> {
     let mut rows = Vec::new();
     for (in_flight, name) in [(1, "1"), (64, "64"), (1024, "1,024")] {
@@ -60,6 +72,13 @@ pub fn measure(rig: &Rig) -> Result<Vec<Row>> {
             row(Writer::OnFollower, Writer::OnLeader),
             row(Writer::FarApart, Writer::OnLeader),
         ]);
+    }
+    for (has_results, call) in [(false, "ack"), (true, "ack_with")] {
+        let samples = rig.interleave(&[ONE_WORKER, MANY_WORKERS], |workers| {
+            Ok([(RATE.to_owned(), work_off(rig, workers, has_results)?)].into())
+        })?;
+        let row = Row::new(format!("take and `{call}`, {MANY_WORKERS}"), Unit::PerSecond, samples.rate(MANY_WORKERS));
+        rows.push(row.against(samples.rate(ONE_WORKER)));
     }
     let pauses = rig.interleave(&[()], |()| Ok([(PAUSE.to_owned(), fail_over(rig)?.as_secs_f64())].into()))?;
     rows.push(Row::new("from killing the leader to the next append", Unit::Seconds, pauses.of((), PAUSE)));
@@ -90,6 +109,15 @@ fn flood(rig: &Rig, writer: Writer, in_flight: usize) -> Result<f64> {
     match [warming, millis].map(|millis| nodes.call(node, Call::Flood { in_flight, body_bytes: SMALL.bytes, millis })) {
         [Reply::Rate(_), Reply::Rate(rate)] => Ok(rate),
         other => bail!("node {node} answers {other:?}"),
+    }
+}
+
+/// Returns how many jobs a second the workers end on the leader of a new cluster.
+fn work_off(rig: &Rig, Workers(workers): Workers, has_results: bool) -> Result<f64> {
+    let (nodes, leader, _) = start_cluster(rig, None)?;
+    match nodes.call(leader, Call::WorkOff { workers, has_results, millis: rig.scaled(MILLIS) }) {
+        Reply::Rate(rate) => Ok(rate),
+        other => bail!("node {leader} answers {other:?}"),
     }
 }
 
