@@ -1,5 +1,7 @@
 //! Derives the cluster's time from the clocks of its voters, so that a minority of wrong clocks has no effect.
 
+use std::sync::atomic::Ordering;
+
 use mqsilo::{Result, Timestamp};
 
 use super::shared::Shared;
@@ -28,6 +30,21 @@ impl Bounds {
         Some(Self { earliest: readings[readings.len().checked_sub(majority)?], latest: readings[majority - 1] })
     }
 
+    /// Picks the time for a write. If too few clocks are known to outvote a wrong one, it is the one that is nearer to
+    /// a `recent` time that is known to be right. Without that it is the later one, because an early date would let
+    /// retention delete the write.
+    fn choose(self, recent: impl FnOnce() -> Option<Timestamp>) -> Timestamp {
+        if self.is_narrow() {
+            return self.earliest;
+        }
+        let nearer = |recent| std::cmp::min_by_key(self.earliest, self.latest, |&time| distance(time, recent));
+        recent().map_or(self.latest, nearer)
+    }
+
+    fn is_narrow(self) -> bool {
+        distance(self.earliest, self.latest) <= SAME_WITHIN_MILLIS
+    }
+
     pub(super) fn now(shared: &Shared) -> Result<Self> {
         let (voters, clock) = (shared.voters(), shared.replica.clock());
         let read =
@@ -37,16 +54,23 @@ impl Bounds {
     }
 }
 
+/// Waits until a majority's clocks agree for the first time. Before that, the last write may be from long ago. Never
+/// returns.
+pub(super) async fn note_agreement(shared: &Shared) {
+    while !Bounds::now(shared).is_ok_and(Bounds::is_narrow) {
+        tokio::time::sleep(shared.timing().election / 4).await;
+    }
+    shared.have_clocks_agreed.store(true, Ordering::Relaxed);
+    std::future::pending().await
+}
+
 /// Returns the store timestamp for a new write.
 pub(super) fn timestamp(shared: &Shared) -> Result<Timestamp> {
-    let (Bounds { earliest, latest }, own) = (Bounds::now(shared)?, shared.replica.clock().wall());
-    let mut agreed = earliest;
-    if distance(earliest, latest) > SAME_WITHIN_MILLIS {
-        // Too few clocks are known to outvote the wrong one, so trust the one that continues the log's timestamps.
-        let last = shared.replica.store().and_then(|store| Mark::last_message_in(&store).ok()?);
-        let last = last.map_or(own, |message| message.store_timestamp());
-        agreed = std::cmp::min_by_key(earliest, latest, |&time| distance(time, last));
-    }
+    let (bounds, own) = (Bounds::now(shared)?, shared.replica.clock().wall());
+    let agreed = bounds.choose(|| {
+        let store = shared.replica.store().filter(|_| shared.have_clocks_agreed.load(Ordering::Relaxed))?;
+        Some(Mark::last_message_in(&store).ok()??.store_timestamp())
+    });
     Ok(if distance(own, agreed) <= SAME_WITHIN_MILLIS { own } else { agreed })
 }
 
@@ -77,5 +101,12 @@ mod tests {
         assert_eq!(bounds(&[900, 5], 3), Some([5, 900]));
         assert_eq!(bounds(&[900, 900, 5], 5), Some([5, 900]));
         assert_eq!(bounds(&[900], 3), None);
+    }
+
+    #[test]
+    fn a_clock_that_is_behind_dates_a_write_only_if_it_continues_a_time_that_was_right() {
+        let [earliest, latest] = [5_000, 900_000].map(Timestamp::from_millis);
+        let chosen = [None, Some(earliest), Some(latest)].map(|recent| Bounds { earliest, latest }.choose(|| recent));
+        assert_eq!(chosen, [latest, earliest, latest]);
     }
 }

@@ -20,7 +20,7 @@ const YIELD_AFTER: Duration = Duration::from_secs(1);
 pub(super) async fn keep_charter(shared: &Shared) {
     loop {
         sleep(LOOK_EVERY).await;
-        if shared.own_leadership().is_some() {
+        if shared.leads_and_has_caught_up() {
             let _turn = shared.administering.lock().await;
             let recorded = async {
                 futures_util::future::try_join_all(controls(shared).iter().map(|it| shared.control(it))).await

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use mqsilo::{PeerLog, Result};
+use mqsilo::{Error, PeerLog, Result};
 use segment::DataFile;
 use tokio::runtime::Handle;
 use tokio::sync::Mutex;
@@ -17,7 +17,7 @@ use tokio::time::sleep;
 use super::relay::wait;
 use super::sender::BLOCK_BYTES;
 use super::shared::{Shared, blocking};
-use crate::error::{invalid, stopped, unavailable};
+use crate::error::{damaged, invalid, stopped, unavailable};
 use crate::net::link::Link;
 use crate::net::wire::Request;
 
@@ -40,12 +40,31 @@ pub(super) async fn run(shared: &Arc<Shared>) -> bool {
             Ok(()) => return true,
             Err(cause) => tracing::warn!(%cause, "the store was not repaired"),
         }
-        if peers.iter().any(|peer| peer.report.knows_leader) {
+        if is_any_leader_known(shared) {
             return false;
         }
         // Each attempt reads the whole store.
         pause = (2 * pause).min(shared.timing().sync_within()).max(started.elapsed()).min(MAX_PAUSE);
     }
+}
+
+/// Waits while a node that could not repair its store waits for a snapshot. Returns if the cluster has lost its leader
+/// meanwhile, because no snapshot would come, and the node must try to repair its store again.
+pub(super) async fn until_leader_is_lost(shared: &Shared) -> Error {
+    let mut known_at = Instant::now();
+    while shared.is_store_damaged && shared.replica.store().is_none() {
+        if is_any_leader_known(shared) {
+            known_at = Instant::now();
+        } else if known_at.elapsed() > shared.timing().sync_within() {
+            return damaged("its store is damaged, and no leader is left to send a snapshot");
+        }
+        sleep(shared.timing().election).await;
+    }
+    std::future::pending().await
+}
+
+fn is_any_leader_known(shared: &Shared) -> bool {
+    shared.peers.heard_within(shared.timing().answer_within()).iter().any(|peer| peer.report.knows_leader)
 }
 
 /// Answers another node's [`Request::ReadLog`].

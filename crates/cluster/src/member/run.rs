@@ -14,7 +14,7 @@ use super::sender::Sender;
 use super::shared::{Raft, Shared};
 use super::supervisor::Supervisor;
 use super::trim::Trim;
-use super::{founding, leading, members, mending, peers, proposer, scrub, server, upkeep};
+use super::{clocks, founding, leading, members, mending, peers, proposer, scrub, server, upkeep};
 use crate::Config;
 use crate::error::{damaged, failed, for_callers, invalid, stopped};
 use crate::state::machine::Machine;
@@ -93,6 +93,7 @@ async fn run_raft(shared: &Arc<Shared>, config: &Config) -> Result<()> {
     let _ = shared.raft.set(raft.clone());
     tokio::select! {
         () = proposer::run(shared) => Err(stopped()),
+        () = clocks::note_agreement(shared) => Err(stopped()),
         () = members::run(shared) => Err(stopped()),
         () = leading::keep_charter(shared) => Err(stopped()),
         () = leading::yield_to_better_node(shared) => Err(stopped()),
@@ -100,6 +101,7 @@ async fn run_raft(shared: &Arc<Shared>, config: &Config) -> Result<()> {
         () = trim.run(shared, &raft, || sender.is_busy()) => Err(stopped()),
         () = upkeep::apply_limits(shared) => Err(stopped()),
         cause = scrub::run(shared, config.scrub_interval) => Err(cause),
+        cause = mending::until_leader_is_lost(shared) => Err(cause),
         cause = failure_of(&raft) => Err(cause),
     }
 }

@@ -54,6 +54,8 @@ pub(crate) struct Shared {
     pub(super) has_heard_of_cluster: Notify,
     /// True if the node's data has turned out not to be the cluster's.
     pub(super) is_abandoned: AtomicBool,
+    /// True if the clocks of a majority have agreed at some time since the node opened its files.
+    pub(super) have_clocks_agreed: AtomicBool,
     /// Each call that waits for the lead holds a clone of this `Arc`.
     pub(crate) lead_waiters: Arc<()>,
     /// The relay of the handle that `Node::lead` last returned.
@@ -92,6 +94,7 @@ impl Shared {
             raft: Default::default(),
             has_heard_of_cluster: Default::default(),
             is_abandoned: Default::default(),
+            have_clocks_agreed: Default::default(),
             lead_waiters: Default::default(),
             lead_relay: Default::default(),
             administering: Default::default(),
@@ -173,6 +176,12 @@ impl Shared {
                 || it.membership_config.voter_ids().eq([self.raft_id]);
             (it.state == ServerState::Leader && has_majority).then_some(it.vote.leader_id)
         })?
+    }
+
+    /// Returns true if this node leads, and has applied all that earlier leaders committed, such as new settings.
+    pub(super) fn leads_and_has_caught_up(&self) -> bool {
+        let applied = self.metrics(|it| it.last_applied).flatten();
+        self.own_leadership().zip(applied).is_some_and(|(leadership, applied)| applied.leader_id == leadership)
     }
 
     /// Returns the number of the leader, if there is recent evidence that it still leads.

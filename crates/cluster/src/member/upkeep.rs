@@ -41,7 +41,7 @@ pub(super) async fn apply_limits(shared: &Arc<Shared>) {
     let mut retention_due = Instant::now();
     loop {
         sleep(CHECK_BUDGET_EVERY).await;
-        if shared.own_leadership().is_none() || is_disputed(shared) {
+        if !shared.leads_and_has_caught_up() || is_disputed(shared) {
             continue;
         }
         let (started, is_retention_due) = (Instant::now(), retention_due <= Instant::now());

@@ -51,7 +51,7 @@ impl Directory {
         self.own().join("outgoing")
     }
 
-    pub(super) fn reserve(&self) -> PathBuf {
+    pub(crate) fn reserve(&self) -> PathBuf {
         self.own().join("reserve")
     }
 

@@ -11,6 +11,7 @@ use openraft::{EntryPayload, RaftSnapshotBuilder, Snapshot};
 use super::proposals::Proposals;
 use super::raft_log::fail;
 use super::replica::Replica;
+use crate::error::damaged;
 use crate::types::{LogId, Membership, Types};
 
 #[derive(Clone)]
@@ -87,8 +88,12 @@ impl RaftStateMachine<Types> for Machine {
                 other.copy_to(&replica.directory.incoming())?;
             }
             replica.install()?;
-            let tickets = replica.mark().unwrap_or_default().tickets;
-            tickets.into_iter().for_each(|(node, ticket)| proposals.note_applied(node, ticket, None));
+            let mark = replica.mark().unwrap_or_default();
+            if proposals.is_ahead_of(&mark) {
+                // The next proposal would never follow the last one that the cluster knows. Reopening starts from that.
+                let _ = replica.ended.set(damaged("it had applied writes that the majority does not have"));
+            }
+            mark.tickets.into_iter().for_each(|(node, ticket)| proposals.note_applied(node, ticket, None));
             Ok(())
         })
         .await

@@ -13,6 +13,7 @@ use tokio::sync::Notify;
 
 use crate::error::{outcome_lost_in_snapshot, unavailable, unknown};
 use crate::state::lock;
+use crate::state::mark::Mark;
 use crate::types::{BATCH_BYTES, CONTROL, PIPELINED, Proposal, Ticket, random};
 
 const MAX_SENT: usize = 4;
@@ -171,6 +172,11 @@ impl Proposals {
         let state = self.state();
         let sent = state.sent.iter().map(|(_, calls)| calls).chain(state.unconfirmed.iter().map(|(_, calls, _)| calls));
         sent.flatten().chain(&state.waiting).all(|call| call.reply.is_none() || call.bytes.first() == Some(&CONTROL))
+    }
+
+    /// Returns true if this node has applied proposals of its own that `mark` does not include.
+    pub(super) fn is_ahead_of(&self, mark: &Mark) -> bool {
+        self.state().last.number > mark.ticket_of(self.node).number
     }
 
     /// Records that the proposals of `node` have been applied up to `ticket`, and answers this process's calls in them.

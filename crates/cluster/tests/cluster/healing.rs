@@ -282,11 +282,11 @@ fn with_an_old_copy(rig: &mut Rig) -> ([u32; 3], std::path::PathBuf) {
 fn the_leader_notices_an_old_copy_and_nothing_is_lost() {
     let mut rig = Rig::new(3);
     let ([leader, copied, lagging], old) = with_an_old_copy(&mut rig);
+    let term = rig.nodes[&leader].status().term;
     rig.start(lagging);
     rig.settle();
     rig.stop(copied);
     fs::remove_dir_all(rig.data(copied)).and_then(|()| fs::rename(old, rig.data(copied))).unwrap();
-    let term = rig.nodes[&leader].status().term;
     rig.start(copied);
     assert_eq!(bodies(&rig.store(copied), "t"), ["first", "second"]);
     // A leader that is elected in between takes the node for one that lags, which is just as safe.
@@ -306,6 +306,7 @@ fn a_node_whose_writes_an_old_copy_has_outvoted_keeps_them_aside_and_follows_the
     rig.start(leader);
     assert_eq!(bodies(&rig.store(leader), "t"), ["first", "later"]);
     assert!(rig.nodes[&leader].status().lost.is_some());
+    eventually("it writes again", || rig.store(leader).append(Message::new("again", "")).ok());
     let saved = mqsilo::Store::open_read_only(rig.data(leader).join("mqsilo/saved/replaced-1")).unwrap();
     assert_eq!(bodies(&saved, "t"), ["first", "second"]);
     rig.assert_same_logs();

@@ -243,10 +243,13 @@ fn without_a_majority_no_instance_answers_from_old_knowledge_and_no_second_one_b
 #[test]
 fn the_lead_comes_to_the_only_node_that_asks_for_it() {
     let rig = Rig::new(3);
-    let mut lead = Box::pin(rig.nodes[&rig.follower()].lead_async());
-    let store = eventually("it leads", || match lead.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
-        Poll::Ready(store) => Some(store.unwrap()),
-        Poll::Pending => None,
+    let node = &rig.nodes[&rig.follower()];
+    eventually("it writes as the leader", || {
+        let mut lead = Box::pin(node.lead_async());
+        let store = eventually("it leads", || match lead.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+            Poll::Ready(store) => Some(store.unwrap()),
+            Poll::Pending => None,
+        });
+        store.append(Message::new("t", "")).ok()
     });
-    store.append(Message::new("t", "")).unwrap();
 }

@@ -134,8 +134,7 @@ fn all_nodes_move_to_new_addresses_by_their_own_settings() {
 fn the_lead_is_handed_over_and_a_removal_that_costs_the_majority_is_plainly_refused() {
     let mut rig = Rig::new(3);
     let successor = rig.follower();
-    rig.admin().hand_over(successor).unwrap();
-    assert_eq!(rig.leader(), successor);
+    eventually("it leads", || rig.admin().hand_over(successor).ok().filter(|()| rig.leader() == successor));
     assert_eq!(rig.admin().hand_over(9).unwrap_err().kind(), ErrorKind::InvalidInput);
 
     rig.await_health();
@@ -144,7 +143,9 @@ fn the_lead_is_handed_over_and_a_removal_that_costs_the_majority_is_plainly_refu
     rig.await_problem(&format!("node {down} at"));
     // The leader takes a node for silent after less than an election timeout.
     std::thread::sleep(std::time::Duration::from_millis(600));
-    let refusal = rig.admin().timeout(std::time::Duration::from_secs(1)).remove(rig.follower()).unwrap_err();
+    let remove = || rig.admin().timeout(std::time::Duration::from_secs(1)).remove(rig.follower()).unwrap_err();
+    let refusal =
+        eventually("it answers in time", || Some(remove()).filter(|it| it.kind() != ErrorKind::OutcomeUnknown));
     assert!(refusal.kind() == ErrorKind::Unavailable && refusal.to_string().contains("nothing has changed"));
 }
 
@@ -152,14 +153,17 @@ fn the_lead_is_handed_over_and_a_removal_that_costs_the_majority_is_plainly_refu
 fn a_removed_nodes_certificate_stops_working() {
     let mut rig = Rig::new(3);
     let answers = |rig: &Rig| mqsilo_cluster::Admin::open(rig.path().join("node-3")).unwrap().status().unwrap();
-    assert!(answers(&rig).iter().all(|answer| answer.status.is_ok()));
+    eventually("all answer", || answers(&rig).iter().all(|answer| answer.status.is_ok()).then_some(()));
     rig.admin().remove(3).unwrap();
     rig.stop(3);
     rig.append(1, 0..1);
     (1..=2).for_each(|node| _ = rig.store(node));
     (1..=2).for_each(|node| rig.stop(node));
     rig.start_all(2);
-    assert!(answers(&rig)[..2].iter().all(|it| it.status.as_ref().is_err_and(|it| it.to_string().contains("removed"))));
+    eventually("both answer in time", || {
+        let refusals = answers(&rig).into_iter().take(2).map(|answer| answer.status.unwrap_err().to_string());
+        (refusals.filter(|refusal| refusal.contains("removed")).count() == 2).then_some(())
+    });
 }
 
 #[test]
