@@ -44,7 +44,7 @@ impl JetStream {
         }
         let leader =
             wait_for("the stream has a leader", || Ok(create_stream(clients[0]).map_or_else(Continue, Break)))?;
-        Ok(Self { client: Client::connect(clients[leader], Duration::from_secs(60))?, _servers: servers })
+        Ok(Self { client: Client::connect(clients[leader], Duration::from_secs(10))?, _servers: servers })
     }
 
     /// Publishes for `time`, keeping up to `in_flight` messages unacknowledged. Returns the acknowledged messages a

@@ -17,6 +17,7 @@ use crate::cluster::proxy::Network;
 
 const MILLIS: u64 = 3_000;
 const ROUND_TRIP: Duration = Duration::from_millis(2);
+const NATS_ATTEMPTS: u32 = 3;
 const PAUSE: &str = "pause";
 
 #[derive(Clone, Copy, PartialEq)]
@@ -98,10 +99,19 @@ fn start_cluster(rig: &Rig, network: Option<&Network>) -> Result<(Nodes, u32, u3
 fn flood(rig: &Rig, writer: Writer, in_flight: usize) -> Result<f64> {
     let (warming, millis) = (rig.scaled(1_000), rig.scaled(MILLIS));
     if let Writer::Nats { is_synced } = writer {
-        rig.clear()?;
-        let mut stream = JetStream::start(&rig.path(""), is_synced)?;
-        stream.flood(in_flight, SMALL.bytes, Duration::from_millis(warming))?;
-        return stream.flood(in_flight, SMALL.bytes, Duration::from_millis(millis));
+        let attempt = || {
+            rig.clear()?;
+            let mut stream = JetStream::start(&rig.path(""), is_synced)?;
+            stream.flood(in_flight, SMALL.bytes, Duration::from_millis(warming))?;
+            stream.flood(in_flight, SMALL.bytes, Duration::from_millis(millis))
+        };
+        // Now and then JetStream leaves a publication unanswered, and this client does not send it again.
+        return (1..NATS_ATTEMPTS).fold(attempt(), |outcome, _| {
+            outcome.or_else(|cause| {
+                eprintln!("  measuring JetStream again: {cause:#}");
+                attempt()
+            })
+        });
     }
     let network = (writer == Writer::FarApart).then(|| Network::with_round_trip(ROUND_TRIP));
     let (nodes, leader, follower) = start_cluster(rig, network.as_ref())?;
