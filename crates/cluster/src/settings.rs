@@ -1,4 +1,5 @@
-//! The settings that a cluster stores in its log, and the rule by which the nodes' own options become such settings.
+//! The cluster-wide retention, dedup window and disk budget, which are stored in the Raft log. Also decides when the
+//! values in the nodes' local `Options` replace the stored ones.
 
 use std::time::Duration;
 

@@ -70,7 +70,7 @@ impl DataFile {
     /// Like [`stage`](Self::stage), and allocates disk space for the whole file. A failure leaves no file behind.
     pub fn stage_allocated(staging: &Path, len: u64) -> Result<Self> {
         let file = Self::stage(staging, len)?;
-        Operation::Allocate.run(&file.path, || sys::allocate(&file.file, 0..len)).inspect_err(|_| file.discard())?;
+        file.allocate(len).inspect_err(|_| file.discard())?;
         Ok(file)
     }
 

@@ -6,7 +6,7 @@ use event_listener::{Event, Listener};
 
 use crate::Result;
 
-/// The outcome of an operation whose changes may still have to be recorded.
+/// The result of a queue operation, such as a lease, whose records another thread may not have written to the store yet.
 #[must_use]
 pub(crate) struct Joined<T> {
     pub(crate) outcome: Result<T>,

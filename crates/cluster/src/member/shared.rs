@@ -60,7 +60,7 @@ pub(crate) struct Shared {
     pub(crate) lead_waiters: Arc<()>,
     /// The relay of the handle that `Node::lead` last returned.
     pub(crate) lead_relay: std::sync::Mutex<Weak<ToCluster>>,
-    /// Held while the members or the settings are changed.
+    /// This lock serializes the leader's changes to the cluster's membership and settings.
     pub(super) administering: Mutex<()>,
     pub(super) receiving_snapshot: Arc<Mutex<()>>,
     /// A pool of idle connections to the leader.

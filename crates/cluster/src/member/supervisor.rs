@@ -126,7 +126,8 @@ impl Supervisor {
             if started.elapsed() > LONGEST_PAUSE {
                 pause = FIRST_PAUSE;
             }
-            let abandoned = if is_abandoned { self.abandon() } else { Ok(()) };
+            let abandoned =
+                if is_abandoned { self.directory.spending_reserve(|| self.directory.abandon()) } else { Ok(()) };
             current = match abandoned.and_then(|()| self.reopen(life, &mut pause)) {
                 Ok(next) => next,
                 Err(cause) => {
@@ -138,17 +139,6 @@ impl Supervisor {
             *lost = lost.take().or(status.lost);
             drop(lost);
             life.phase.send_replace(current.phase());
-        }
-    }
-
-    /// Sets the node's data aside. That creates a directory, for which a full disk needs the node's reserve.
-    fn abandon(&self) -> Result<()> {
-        match self.directory.abandon() {
-            Err(cause) if cause.kind() == ErrorKind::DiskFull => {
-                segment::fs::remove_file(&self.directory.reserve())?;
-                self.directory.abandon()
-            }
-            outcome => outcome,
         }
     }
 

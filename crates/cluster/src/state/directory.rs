@@ -51,8 +51,19 @@ impl Directory {
         self.own().join("outgoing")
     }
 
-    pub(crate) fn reserve(&self) -> PathBuf {
+    pub(super) fn reserve(&self) -> PathBuf {
         self.own().join("reserve")
+    }
+
+    /// Runs `work` while the node is closed. If the disk is full, deletes the reserve file and runs `work` once more.
+    pub(crate) fn spending_reserve<T>(&self, work: impl Fn() -> Result<T>) -> Result<T> {
+        match work() {
+            Err(cause) if cause.kind() == ErrorKind::DiskFull => {
+                fs::remove_file(&self.reserve())?;
+                work()
+            }
+            outcome => outcome,
+        }
     }
 
     /// Returns the path of the segment of the store's log that starts at the offset `base`.

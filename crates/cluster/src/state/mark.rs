@@ -78,7 +78,7 @@ impl Mark {
         }
     }
 
-    /// Returns the message that holds the store's last mark.
+    /// Returns the newest message of the cluster's own topic, whose body is the store's latest encoded `Mark`.
     pub(crate) fn last_message_in(store: &Store) -> Result<Option<StoredMessage>> {
         store.read_queue(CLUSTER_TOPIC, 0).newest(1)?.next().transpose()
     }

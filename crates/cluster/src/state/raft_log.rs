@@ -250,8 +250,8 @@ impl RaftLogStorage<Types> for RaftLog {
         self.sync().await
     }
 
-    /// Purges the entries up to `last`. It does not wait for the disk, because Raft sends and answers no heartbeat in
-    /// the meantime. A purge that a power cut undoes is harmless.
+    /// Removes the entries up to `last` from the Raft log. This returns before the removal is synced, because openraft
+    /// handles no heartbeats until it has returned. If a power cut undoes the removal, the entries merely stay.
     async fn purge(&mut self, last: LogId) -> io::Result<()> {
         let needed_from = self.write(|journal| journal.purge_to(last.index, &encode(&last))).await?;
         let (log, syncer) = (self.clone(), self.journal().syncer());

@@ -24,7 +24,8 @@ pub(crate) struct Replica {
     pub(crate) options: Options,
     pub(crate) agreement: Agreement,
     pub(crate) reserve: Arc<Reserve>,
-    /// The reason why the node has stopped. A node that heals continues with a new `Replica`.
+    /// The error that ends the use of this `Replica`. If the node can recover from it, the node reopens its files
+    /// and creates a new `Replica`.
     pub(crate) ended: Arc<SetOnce<Error>>,
     /// The last reason for which the node has repaired or replaced its data.
     pub(crate) lost: Mutex<Option<String>>,

@@ -37,13 +37,7 @@ pub(crate) fn lock(directory: &Directory, node: u32) -> Result<Lock> {
 
 /// Opens the node's files. The caller must hold the [`lock`].
 pub(crate) fn open(directory: &Directory, node: u32, options: &Options) -> Result<Opened> {
-    match try_open(directory, node, options) {
-        Err(cause) if cause.kind() == ErrorKind::DiskFull => {
-            fs::remove_file(&directory.reserve())?;
-            try_open(directory, node, options)
-        }
-        outcome => outcome,
-    }
+    directory.spending_reserve(|| try_open(directory, node, options))
 }
 
 fn try_open(directory: &Directory, node: u32, options: &Options) -> Result<Opened> {

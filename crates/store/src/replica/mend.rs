@@ -20,7 +20,8 @@ pub trait PeerLog: fmt::Debug + Send {
 #[derive(Debug)]
 struct PeerDonor {
     log: Box<dyn PeerLog>,
-    /// The range that the damaged log covered. Later units must come through the Raft log, with their side effects.
+    /// The offsets that this node's damaged commit log covered. The repair copies nothing after them, because Raft must
+    /// apply those writes, which can also move groups or delete topics.
     range: Range<u64>,
     segment_bytes: u64,
 }

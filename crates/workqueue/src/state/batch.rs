@@ -22,7 +22,7 @@ pub(super) struct Batch {
     /// The leases that have been ended. If the batch fails, they are valid again unless their end was stored.
     pub(super) ended: Vec<(u64, Held)>,
     submitted: Vec<Submitted>,
-    /// Set if an operation has failed in a way that makes the ledger useless.
+    /// The error of an operation after which the ledger may differ from the store. The whole batch then fails with it.
     pub(super) failure: Option<Error>,
     /// Where the operations' callers get the outcome, and how many they are.
     waiters: Option<(Arc<Promise<bool>>, usize)>,
